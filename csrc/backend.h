@@ -1,0 +1,167 @@
+// The plans that ops.c hands to a device, and the functions that a device provides.
+//
+// A plan is validated and never empty. Its dimensions are merged, innermost first, with strides in
+// bytes; there is always at least one, and only a lone dimension can have size 1.
+#ifndef TORCHMASK_BACKEND_H
+#define TORCHMASK_BACKEND_H
+
+#include "torchmask.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifdef __CUDACC__
+#define TM_SHARED static inline __host__ __device__
+#else
+#define TM_SHARED static inline
+#endif
+
+enum { TM_MAX_DIMS = 32, TM_MAX_WIDTH = 16 };
+
+// One element, in the first bytes.
+typedef struct {
+  uint64_t words[TM_MAX_WIDTH / 8];
+} tm_value;
+
+// One tensor's addresses, in logical order.
+typedef struct {
+  char *data;
+  int ndim;
+  int64_t size[TM_MAX_DIMS];
+  int64_t stride[TM_MAX_DIMS];
+} tm_walk;
+
+typedef struct {
+  char *data; // NULL: every element is `value`, and every stride is 0
+  tm_value value;
+  int width;
+  int64_t stride[TM_MAX_DIMS];
+} tm_operand;
+
+enum { TM_OUT, TM_MASK, TM_IF_SET, TM_IF_CLEAR, TM_OPERANDS }; // blend
+enum { TM_IMAGE = 1, TM_MEANS, TM_STDS };                      // normalize
+enum { TM_SELF = 2 };                                          // reduce, after TM_OUT and TM_MASK
+
+// Several tensors walked together, in whatever order suits their memory.
+typedef struct {
+  int ndim;
+  int64_t numel;
+  int64_t size[TM_MAX_DIMS];
+  tm_operand operand[TM_OPERANDS];
+} tm_nest;
+
+// out = mask ? if_set : if_clear. Dimensions are sorted by the strides of out, which may be the
+// same memory as a branch. Any input, the mask too, may be a single value.
+typedef struct {
+  tm_nest nest;
+  bool to_bool; // width 1 only: store 1 for any non-zero result
+} tm_blend_plan;
+
+// out = (image * scale - mean) / std. Dimensions are sorted by the strides of out. The mean and
+// the std have the type `compute`, and a stride only along the channel dimension.
+typedef struct {
+  tm_nest nest;
+  tm_dtype image, out; // uint8 (image only), float16, bfloat16, float32 or float64
+  tm_dtype compute;    // float32 or float64
+  double scale;
+  int64_t means, stds;              // 1, or the number of channels
+  bool means_on_host, stds_on_host; // ops.c checks a std on the host, the device any other
+} tm_normalize_plan;
+
+// What an expand writes where the mask is clear, or past the rows on offer.
+typedef enum {
+  TM_BASE_IN_PLACE,   // nothing
+  TM_BASE_CONTIGUOUS, // the bytes at the same offset of `base`; `spread` is contiguous too
+  TM_BASE_UNIFORM,    // the element at `base`, in device memory; `spread` is contiguous
+} tm_base_kind;
+
+// Moves the rows at the set positions of `spread` to or from consecutive rows of `packed`.
+// Trailing dimensions over which the mask is broadcast have become part of the row.
+typedef struct {
+  int64_t positions;
+  tm_walk mask;
+  bool mask_repeats; // positions share mask bytes, so a bit for each would be too much scratch
+  tm_walk spread;    // the start of each row; NULL data means that a row is its int64 position
+  tm_walk pieces;    // within a row of `spread`, the offset of each contiguous piece
+  int64_t piece_bytes;
+  int64_t row_bytes; // may be 0: then only the count and its check are left to do
+  int width;
+  tm_dtype dtype;
+
+  char *packed;
+  int64_t packed_bytes;
+  int64_t capacity; // whole rows in `packed`; later set positions are treated as clear
+
+  // The caller counts each position `multiplicity` times, in `*count` and against `offered`.
+  int64_t multiplicity;
+  int64_t offered;
+  tm_check check;
+  int64_t *count; // may be NULL
+
+  tm_value fill; // compress: the element for the rest of `packed`
+
+  tm_base_kind base_kind; // expand
+  const char *base;
+  bool accumulate; // expand: add in `dtype` (bool: or), only ever with TM_BASE_IN_PLACE
+
+  // Set by `scan`, for the same device's compress or expand.
+  int64_t tile, tiles;
+  int64_t *tile_counts;
+  uint64_t *bits;
+} tm_selection;
+
+// `kept` walks out, mask and self over the outputs. `reduced` walks mask and self within one
+// output. Each is sorted by the strides of self, or of the mask for TM_COUNT, TM_ANY and TM_ALL,
+// which have no self. `kept` holds the pointers and the widths.
+typedef struct {
+  tm_reduce_op op;
+  tm_dtype dtype; // of self: not TM_OPAQUE or TM_UINT64, and floating for TM_MEAN
+  tm_nest kept, reduced;
+  int64_t multiplicity; // TM_COUNT: the factor for reduced dimensions that the mask repeats over
+  tm_value empty;       // sum, mean, amax, amin: the result where nothing is kept
+} tm_reduction;
+
+struct tm_backend {
+  // Whether results are ready on return. If so, ops.c checks `*count`; if not, the device must.
+  bool synchronous;
+  // Runs first in every call. Fails if the device cannot serve it, or cannot sync when it has to.
+  tm_status (*begin)(tm_context *context, bool will_sync);
+  // Fails, or asserts on the device, if a byte of a uint8 mask is above 1.
+  tm_status (*check_mask)(tm_context *context, const tm_walk *mask, int64_t numel);
+  // Counts the set positions by tile. With `report`, also stores `*count`. The `packed` fields may
+  // not be known yet.
+  tm_status (*scan)(tm_context *context, tm_selection *selection, bool report);
+  // Unless synchronous, these two assert the check before they write, and store a non-NULL `count`.
+  tm_status (*compress)(tm_context *context, const tm_selection *selection);
+  tm_status (*expand)(tm_context *context, const tm_selection *selection);
+  tm_status (*blend)(tm_context *context, const tm_blend_plan *plan);
+  tm_status (*normalize)(tm_context *context, const tm_normalize_plan *plan);
+  tm_status (*reduce)(tm_context *context, const tm_reduction *plan);
+};
+
+TM_SHARED bool tm_count_fits(tm_check check, int64_t count, int64_t offered) {
+  return check == TM_CHECK_NONE || (check == TM_CHECK_EXACT ? count == offered : count <= offered);
+}
+
+TM_SHARED bool tm_is_floating(tm_dtype dtype) {
+  return dtype >= TM_FLOAT16;
+}
+
+// Records the cause of an error, and returns `status`.
+__attribute__((format(printf, 3, 4))) tm_status tm_fail(tm_context *context, tm_status status,
+                                                        const char *format, ...);
+
+#define TM_TRY(call)                                                                               \
+  do {                                                                                             \
+    const tm_status tm_try_status = (call);                                                        \
+    if (tm_try_status != TM_OK) {                                                                  \
+      return tm_try_status;                                                                        \
+    }                                                                                              \
+  } while (0)
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,154 @@
+// The C API: one function per operation, for every device.
+//
+// The core allocates nothing and throws nothing. The caller owns all memory, and a call that
+// returns an error has written to no output. Inputs must not overlap an output, except that `out`
+// may be `self` itself where a function says so.
+#ifndef TORCHMASK_H
+#define TORCHMASK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+  TM_OK,
+  TM_BAD_ARGUMENT,
+  TM_BAD_COUNT,
+  TM_BAD_MASK_VALUE,
+  TM_ZERO_STD,
+  TM_CALLBACK_FAILED,
+  TM_NEEDS_SYNC,
+  TM_DEVICE_ERROR,
+} tm_status;
+
+// Only arithmetic looks at the dtype. Data movement goes by `width` and accepts TM_OPAQUE.
+typedef enum {
+  TM_OPAQUE,
+  TM_BOOL,
+  TM_UINT8,
+  TM_UINT16,
+  TM_UINT32,
+  TM_UINT64,
+  TM_INT8,
+  TM_INT16,
+  TM_INT32,
+  TM_INT64,
+  TM_FLOAT16,
+  TM_BFLOAT16,
+  TM_FLOAT32,
+  TM_FLOAT64,
+} tm_dtype;
+
+// A strided tensor. A complex one has the dtype of its parts and the width of both.
+// A mask is TM_BOOL (any non-zero byte is true) or TM_UINT8 (a byte above 1 is an error).
+typedef struct {
+  void *data; // any alignment on the CPU; aligned to min(width, 8) on CUDA
+  const int64_t *sizes;
+  const int64_t *strides; // in elements, never negative
+  int ndim;
+  int width; // bytes per element: 1, 2, 4, 8 or 16
+  tm_dtype dtype;
+  bool on_host; // in a CUDA call, only single values and normalize's mean and std may be
+} tm_view;
+
+typedef enum { TM_CHECK_AT_MOST, TM_CHECK_EXACT, TM_CHECK_NONE } tm_check;
+
+#define TM_ROWS_AS_NEEDED (-1)
+
+// The contiguous side of a selection.
+typedef struct {
+  void *data;
+  int64_t rows;   // rows on offer, or TM_ROWS_AS_NEEDED to have `provide_rows` called
+  int64_t *count; // device memory for the number of set positions; may be NULL if `rows` is known
+  tm_check check;
+} tm_packed;
+
+typedef enum {
+  TM_SUM,
+  TM_MEAN,
+  TM_AMAX,
+  TM_AMIN,
+  TM_COUNT, // this one and the next two reduce the mask alone
+  TM_ANY,
+  TM_ALL,
+} tm_reduce_op;
+
+typedef enum { TM_OR, TM_AND } tm_bool_op;
+
+typedef struct tm_backend tm_backend;
+typedef struct tm_context tm_context;
+typedef void (*tm_range_fn)(int64_t begin, int64_t end, void *job);
+
+struct tm_context {
+  const tm_backend *backend;
+  // Uninitialised device memory, 16-byte aligned, that lasts until the call returns; or NULL.
+  void *(*scratch)(tm_context *context, size_t bytes);
+  // Reads `*packed->count` (the one host sync), then sets `data` and `rows` to match.
+  bool (*provide_rows)(tm_context *context, tm_packed *packed);
+  // CPU: runs `body` over disjoint ranges that cover [0, tasks). NULL means one thread.
+  void (*parallel_for)(int64_t tasks, int64_t grain, tm_range_fn body, void *job);
+  void *stream; // CUDA: a cudaStream_t on `device`
+  int device;
+  char message[200]; // the cause of the last error
+};
+
+const tm_backend *tm_cpu_backend(void);
+const tm_backend *tm_cuda_backend(void); // defined only where csrc/cuda is linked
+
+// The name of the CPU kernel set in use, or NULL, with `context->message` set, if TORCHMASK_CPU
+// names one that cannot run here.
+const char *tm_cpu_kernel_set(tm_context *context);
+
+// Asks for huge pages behind a large output that has not been written yet.
+void tm_cpu_prepare_output(void *data, size_t bytes);
+
+// Whether two elements of `view` share memory. Exact.
+bool tm_overlaps_itself(const tm_view *view);
+
+// Whether the address ranges of two views meet.
+bool tm_may_overlap(const tm_view *a, const tm_view *b);
+
+// Selections. `fill` is one element in host memory. In the two functions that take `self` and
+// `mask` as equals, they broadcast, and a row is one element. In pack and unpack, `mask` has the
+// leading sizes of `self`, and the rest is a row.
+tm_status tm_masked_select(tm_context *context, tm_packed *out, const tm_view *self,
+                           const tm_view *mask);
+tm_status tm_pack(tm_context *context, tm_packed *out, const tm_view *self, const tm_view *mask,
+                  const void *fill);
+tm_status tm_mask_indices(tm_context *context, tm_packed *out, const tm_view *mask, int64_t fill);
+
+// `out` is contiguous, or it is `self`.
+tm_status tm_masked_scatter(tm_context *context, const tm_view *out, const tm_view *self,
+                            const tm_view *mask, const tm_packed *source);
+tm_status tm_unpack(tm_context *context, const tm_view *out, const tm_view *self,
+                    const tm_view *mask, const tm_packed *rows, bool accumulate);
+
+// Inputs broadcast to `out`, which may be either branch. masked_fill is `where` with a 0-dim one.
+tm_status tm_where(tm_context *context, const tm_view *out, const tm_view *mask,
+                   const tm_view *if_set, const tm_view *if_clear);
+tm_status tm_bool_binary(tm_context *context, const tm_view *out, const tm_view *self,
+                         const tm_view *other, tm_bool_op op);
+tm_status tm_bool_not(tm_context *context, const tm_view *out, const tm_view *self);
+
+// `self` is [..., C, H, W], and `out` may be `self`. `mean` and `std` are contiguous, 1-D, of 1 or
+// C values: float64 if `self` or `out` is, and float32 otherwise.
+tm_status tm_normalize(tm_context *context, const tm_view *out, const tm_view *self,
+                       const tm_view *mean, const tm_view *std, double scale);
+
+// Reduces the dimensions whose bit is set in `dims`. `out` is contiguous: int64 for a count or an
+// integer sum, bool for any and all, and of the dtype of `self` otherwise. `empty` is one element
+// of `out` in host memory, stored where nothing is kept.
+tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
+                           uint64_t dims, tm_reduce_op op, const void *empty);
+tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
+                         tm_reduce_op op);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
