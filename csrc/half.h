@@ -49,7 +49,7 @@ TM_SHARED uint16_t tm_to_float16(float value) {
   const uint32_t subnormal = tm_float_bits(tm_bits_float(magnitude) + 0.5F) - tm_float_bits(0.5F);
   uint32_t half = tm_pick32(magnitude < (113U << 23), subnormal, normal);
   half = tm_pick32(magnitude >= (143U << 23), 0x7c00U, half);
-  half = tm_pick32(magnitude > 0x7f800000U, 0x7e00U, half);
+  half = tm_pick32(magnitude > 0x7f800000U, 0x7e00U | ((magnitude >> 13) & 0x3ffU), half);
   return (uint16_t)(half | ((bits >> 16) & 0x8000U));
 }
 

@@ -72,14 +72,28 @@ static void swap(int64_t *values, int d) {
   values[d] = inner;
 }
 
+void tm_nest_move(tm_nest *nest, int from, int to) {
+  for (int d = from; d > to; d--) {
+    swap(nest->size, d);
+    for (int i = 0; i < TM_OPERANDS; i++) {
+      swap(nest->operand[i].stride, d);
+    }
+  }
+}
+
+int tm_nest_longest(const tm_nest *nest, int first) {
+  int longest = first;
+  for (int d = first + 1; d < nest->ndim; d++) {
+    longest = nest->size[d] > nest->size[longest] ? d : longest;
+  }
+  return longest;
+}
+
 void tm_nest_sort(tm_nest *nest, int operand) {
   const int64_t *key = nest->operand[operand].stride;
   for (int next = 1; next < nest->ndim; next++) {
     for (int d = next; d > 0 && key[d] != 0 && (key[d - 1] == 0 || key[d] < key[d - 1]); d--) {
-      swap(nest->size, d);
-      for (int i = 0; i < TM_OPERANDS; i++) {
-        swap(nest->operand[i].stride, d);
-      }
+      tm_nest_move(nest, d, d - 1);
     }
   }
 }

@@ -18,6 +18,12 @@ tm_status tm_nest_add(tm_context *context, tm_nest *nest, int operand, const tm_
 // Orders dimensions by the strides of one operand, with those that it repeats over outermost.
 void tm_nest_sort(tm_nest *nest, int operand);
 
+// Moves dimension `from` inward to `to`, keeping the order of the others.
+void tm_nest_move(tm_nest *nest, int from, int to);
+
+// The longest dimension from `first` on.
+int tm_nest_longest(const tm_nest *nest, int first);
+
 // Joins neighbouring dimensions that every operand can walk as one.
 void tm_nest_merge(tm_nest *nest);
 

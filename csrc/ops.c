@@ -352,7 +352,7 @@ tm_status tm_unpack(tm_context *context, const tm_view *out, const tm_view *self
 
 // Normalize
 
-static tm_status check_std(tm_context *context, const tm_view *std, tm_dtype out) {
+tm_status tm_check_std(tm_context *context, const tm_view *std, tm_dtype out) {
   for (int64_t c = 0; c < std->sizes[0]; c++) {
     const char *element = (const char *)std->data + c * std->width;
     double value;
@@ -396,7 +396,7 @@ tm_status tm_normalize(tm_context *context, const tm_view *out, const tm_view *s
   TM_TRY(tm_nest_add(context, &plan.nest, TM_MEANS, mean, out, 0, 2));
   TM_TRY(tm_nest_add(context, &plan.nest, TM_STDS, std, out, 0, 2));
   if (std->on_host) {
-    TM_TRY(check_std(context, std, plan.out));
+    TM_TRY(tm_check_std(context, std, plan.out));
   }
   if (plan.nest.numel == 0) {
     return TM_OK;

@@ -139,6 +139,9 @@ tm_status tm_bool_not(tm_context *context, const tm_view *out, const tm_view *se
 tm_status tm_normalize(tm_context *context, const tm_view *out, const tm_view *self,
                        const tm_view *mean, const tm_view *std, double scale);
 
+// The check that tm_normalize makes of a `std` in host memory, on its own.
+tm_status tm_check_std(tm_context *context, const tm_view *std, tm_dtype out);
+
 // Reduces the dimensions whose bit is set in `dims`. `out` is contiguous: int64 for a count or an
 // integer sum, bool for any and all, and of the dtype of `self` otherwise. `empty` is one element
 // of `out` in host memory, stored where nothing is kept.

@@ -1,0 +1,127 @@
+// What the CPU backend's files share: its entry points, threads, and walking a layout.
+#ifndef TORCHMASK_CPU_CPU_H
+#define TORCHMASK_CPU_CPU_H
+
+#include "kernels.h"
+
+tm_status tm_cpu_check_mask(tm_context *context, const tm_walk *mask, int64_t numel);
+tm_status tm_cpu_scan(tm_context *context, tm_selection *plan, bool report);
+tm_status tm_cpu_compress(tm_context *context, const tm_selection *plan);
+tm_status tm_cpu_expand(tm_context *context, const tm_selection *plan);
+tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan);
+tm_status tm_cpu_normalize(tm_context *context, const tm_normalize_plan *plan);
+tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan);
+
+// Less work than this, in bytes moved, takes no longer than handing it to another thread.
+enum { TM_BYTES_PER_THREAD = 256 * 1024 };
+
+TM_INLINE int64_t tm_ceil_div(int64_t a, int64_t b) {
+  return a <= b ? a > 0 : (a + b - 1) / b;
+}
+
+// Runs `body` over [0, tasks), on several threads if `bytes`, the work in all, is enough.
+TM_INLINE void tm_run_tasks(tm_context *context, int64_t tasks, int64_t bytes, tm_range_fn body,
+                            void *job) {
+  const int64_t threads = tm_min(tasks, bytes / TM_BYTES_PER_THREAD);
+  if (threads > 1 && context->parallel_for) {
+    context->parallel_for(tasks, tasks / threads, body, job);
+  } else {
+    body(0, tasks, job);
+  }
+}
+
+// Repeats one element. `bytes` is a multiple of `width`.
+static inline void tm_fill(char *to, int64_t bytes, const void *element, int width) {
+  uint64_t low = width == 1   ? *(const uint8_t *)element * UINT64_C(0x0101010101010101)
+                 : width == 2 ? *(const tm_u16 *)element * UINT64_C(0x0001000100010001)
+                 : width == 4 ? *(const tm_u32 *)element * UINT64_C(0x0000000100000001)
+                              : *(const tm_u64 *)element;
+  const uint64_t high = width == 16 ? ((const tm_u64 *)element)[1] : low;
+  if (low == high && low == (uint8_t)low * UINT64_C(0x0101010101010101)) {
+    memset(to, (uint8_t)low, (size_t)bytes);
+    return;
+  }
+  for (; bytes >= 16; bytes -= 16, to += 16) {
+    ((tm_u64 *)to)[0] = low;
+    ((tm_u64 *)to)[1] = high;
+  }
+  for (; bytes > 0; bytes--, low = low >> 8 | low << 56) {
+    *to++ = (char)low;
+  }
+}
+
+// A place in a walk. It moves by runs, which are stretches of the innermost dimension.
+typedef struct {
+  const tm_walk *walk;
+  int64_t offset;
+  int64_t index[TM_MAX_DIMS];
+} tm_cursor;
+
+TM_INLINE void tm_cursor_seek(tm_cursor *cursor, const tm_walk *walk, int64_t position) {
+  cursor->walk = walk;
+  cursor->offset = 0;
+  int d = 0;
+  for (; d < walk->ndim - 1; d++) {
+    cursor->index[d] = position % walk->size[d];
+    cursor->offset += cursor->index[d] * walk->stride[d];
+    position /= walk->size[d];
+  }
+  cursor->index[d] = position;
+  cursor->offset += position * walk->stride[d];
+}
+
+// How many of `wanted` positions the current run has left.
+TM_INLINE int64_t tm_cursor_run(const tm_cursor *cursor, int64_t wanted) {
+  return tm_min(wanted, cursor->walk->size[0] - cursor->index[0]);
+}
+
+// Moves at most to the end of the current run, and from there to the start of the next.
+TM_INLINE void tm_cursor_advance(tm_cursor *cursor, int64_t positions) {
+  const tm_walk *walk = cursor->walk;
+  cursor->index[0] += positions;
+  cursor->offset += positions * walk->stride[0];
+  for (int d = 0; d < walk->ndim - 1 && cursor->index[d] == walk->size[d]; d++) {
+    cursor->offset += walk->stride[d + 1] - walk->size[d] * walk->stride[d];
+    cursor->index[d] = 0;
+    cursor->index[d + 1]++;
+  }
+}
+
+// A place in dimensions [first, ndim) of a nest, as an offset for each operand.
+typedef struct {
+  int64_t offset[TM_OPERANDS];
+  int64_t index[TM_MAX_DIMS];
+} tm_place;
+
+TM_INLINE void tm_place_seek(tm_place *place, const tm_nest *nest, int first, int64_t position) {
+  memset(place->offset, 0, sizeof place->offset);
+  for (int d = first; d < nest->ndim; d++) {
+    const bool last = position < nest->size[d];
+    place->index[d] = last ? position : position % nest->size[d];
+    position = last ? 0 : position / nest->size[d];
+    for (int i = 0; i < TM_OPERANDS; i++) {
+      place->offset[i] += place->index[d] * nest->operand[i].stride[d];
+    }
+  }
+}
+
+TM_INLINE void tm_place_next(tm_place *place, const tm_nest *nest, int first) {
+  for (int d = first; d < nest->ndim; d++) {
+    const bool wraps = ++place->index[d] == nest->size[d];
+    for (int i = 0; i < TM_OPERANDS; i++) {
+      place->offset[i] += (wraps ? 1 - nest->size[d] : 1) * nest->operand[i].stride[d];
+    }
+    if (!wraps) {
+      return;
+    }
+    place->index[d] = 0;
+  }
+}
+
+// Selections go through the mask in blocks of this many positions.
+enum { TM_BLOCK = 4096, TM_BLOCK_WORDS = TM_BLOCK / 64 };
+
+// The bits of `n` positions of a mask, at most a block, from `first` on. Returns how many are set.
+int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n);
+
+#endif

@@ -1,0 +1,118 @@
+// Gathers a rectangle, in loops that the compiler vectorises for the instruction set of the file
+// that includes this one. That file first defines KERNELS, the name of the function.
+
+#define DEFINE_CHANNEL_LOOPS(type)                                                                 \
+  /* Planes into pixels. */                                                                        \
+  TM_INLINE void interleave_##type(char *restrict to, const char *restrict from, int64_t plane,    \
+                                   int64_t pixels, int channels) {                                 \
+    for (int64_t i = 0; i < pixels; i++) {                                                         \
+      for (int c = 0; c < channels; c++) {                                                         \
+        ((type *)to)[i * channels + c] = ((const type *)(from + c * plane))[i];                    \
+      }                                                                                            \
+    }                                                                                              \
+  }                                                                                                \
+  /* The first `planes` channels of pixels into planes. */                                         \
+  TM_INLINE void deinterleave_##type(char *restrict to, const char *restrict from, int64_t pixels, \
+                                     int channels, int planes) {                                   \
+    for (int64_t i = 0; i < pixels; i++) {                                                         \
+      for (int c = 0; c < planes; c++) {                                                           \
+        ((type *)to)[c * pixels + i] = ((const type *)from)[i * channels + c];                     \
+      }                                                                                            \
+    }                                                                                              \
+  }
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+DEFINE_CHANNEL_LOOPS(uint8_t)
+DEFINE_CHANNEL_LOOPS(tm_u16)
+DEFINE_CHANNEL_LOOPS(tm_u32)
+// NOLINTEND(bugprone-macro-parentheses)
+
+#define CALL_FOR_WIDTH(loop, width, ...)                                                           \
+  ((width) == 1   ? loop##_uint8_t(__VA_ARGS__)                                                    \
+   : (width) == 2 ? loop##_tm_u16(__VA_ARGS__)                                                     \
+                  : loop##_tm_u32(__VA_ARGS__))
+
+// The layouts of images, and of rows of a few elements. Returns whether `from` has one.
+TM_INLINE bool gather_channels(char *to, const tm_rectangle *from, int width, int channels) {
+  const bool pixels_in_columns = from->column_stride == (int64_t)channels * width;
+  if (from->row_stride == width && from->columns == channels && from->column_stride == 0) {
+    CALL_FOR_WIDTH(interleave, width, to, from->data, 0, from->rows, channels);
+  } else if (from->row_stride == width && from->columns == channels) {
+    CALL_FOR_WIDTH(interleave, width, to, from->data, from->column_stride, from->rows, channels);
+  } else if (pixels_in_columns && from->row_stride == width && from->rows == channels) {
+    CALL_FOR_WIDTH(deinterleave, width, to, from->data, from->columns, channels, channels);
+  } else if (pixels_in_columns && from->rows == 1) {
+    CALL_FOR_WIDTH(deinterleave, width, to, from->data, from->columns, channels, 1);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+// Each row is one element, repeated. The last store of a row runs into the next, or the slack.
+TM_INLINE void gather_repeats(char *to, tm_rectangle from, int width) {
+  const int64_t row_bytes = from.columns * width;
+  for (int64_t row = 0; row < from.rows; row++, to += row_bytes) {
+    char copies[TM_MAX_WIDTH];
+    for (int at = 0; at < TM_MAX_WIDTH; at += width) {
+      memcpy(copies + at, from.data + row * from.row_stride, (size_t)width);
+    }
+    for (int64_t at = 0; at < row_bytes; at += TM_MAX_WIDTH) {
+      memcpy(to + at, copies, TM_MAX_WIDTH);
+    }
+  }
+}
+
+TM_INLINE void copy_line(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                         int64_t n, int width) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < n; i++) {
+    memcpy(to + i * to_stride, from + i * from_stride, (size_t)width);
+  }
+}
+
+TM_INLINE void gather(char *to, tm_rectangle from, int width) {
+  const int64_t row_bytes = from.columns * width;
+  if (from.column_stride == width) {
+    for (int64_t row = 0; row < from.rows; row++) {
+      tm_copy_short(to + row * row_bytes, from.data + row * from.row_stride, row_bytes);
+    }
+    return;
+  }
+  if (width <= 4 && (gather_channels(to, &from, width, 2) || gather_channels(to, &from, width, 3) ||
+                     gather_channels(to, &from, width, 4))) {
+    return;
+  }
+  if (from.column_stride == 0) {
+    gather_repeats(to, from, width);
+  } else if (from.rows >= 8 && (from.row_stride < from.column_stride || from.columns < 8)) {
+    for (int64_t column = 0; column < from.columns; column++) {
+      copy_line(to + column * width, row_bytes, from.data + column * from.column_stride,
+                from.row_stride, from.rows, width);
+    }
+  } else {
+    for (int64_t row = 0; row < from.rows; row++) {
+      copy_line(to + row * row_bytes, width, from.data + row * from.row_stride, from.column_stride,
+                from.columns, width);
+    }
+  }
+}
+
+void KERNELS(char *to, const tm_rectangle *from) {
+  switch (from->width) {
+  case 1:
+    gather(to, *from, 1);
+    break;
+  case 2:
+    gather(to, *from, 2);
+    break;
+  case 4:
+    gather(to, *from, 4);
+    break;
+  case 8:
+    gather(to, *from, 8);
+    break;
+  default:
+    gather(to, *from, TM_MAX_WIDTH);
+  }
+}

@@ -1,0 +1,4 @@
+#include "../kernels.h"
+
+#define KERNELS tm_gather_portable
+#include "gather_loops.h"

@@ -1,0 +1,108 @@
+// Compress and expand, 64 elements at a time, for an instruction set whose file first defines:
+//   word_of(mask)                                  the bits of 64 mask bytes
+//   lanes_of(width)                                how many elements one step moves
+//   compress_step(packed, spread, bits, width)     may write a whole step's elements
+//   expand_step(spread, base, packed, bits, width) may read a whole step's elements
+//   KERNELS                                        the name of the table
+
+// With no more set bits than this, visiting them beats stepping through all 64.
+TM_INLINE int sparse_limit(int width) {
+  return 16 / lanes_of(width) + (width >= 8 ? 4 : 1);
+}
+
+static int64_t to_bits(uint64_t *bits, const uint8_t *mask, int64_t n) {
+  int64_t count = 0;
+  for (; n >= 64; n -= 64, mask += 64) {
+    *bits = word_of(mask);
+    count += __builtin_popcountll(*bits++);
+  }
+  if (n > 0) {
+    uint8_t padded[64] = {0};
+    tm_copy_short((char *)padded, (const char *)mask, n);
+    *bits = word_of(padded);
+    count += __builtin_popcountll(*bits);
+  }
+  return count;
+}
+
+TM_INLINE int64_t compress(char *packed, const char *spread, const uint64_t *bits, int64_t n,
+                           int64_t room, int width) {
+  const int lanes = lanes_of(width);
+  int64_t done = 0;
+  for (int64_t i = 0; i < n; i += 64) {
+    uint64_t word = *bits++;
+    const int count = __builtin_popcountll(word);
+    const char *from = spread + i * width;
+    char *to = packed + done * width;
+    done += count;
+    if (count == 64) {
+      memcpy(to, from, (size_t)width * 64);
+    } else if (count <= sparse_limit(width) || i + 64 > n || done + lanes > room) {
+      for (; word; word &= word - 1, to += width) {
+        memcpy(to, from + (ptrdiff_t)__builtin_ctzll(word) * width, (size_t)width);
+      }
+    } else {
+#pragma GCC unroll 16
+      for (ptrdiff_t lane = 0; lane < 64; lane += lanes) {
+        const unsigned step = (unsigned)(word >> lane) & ((1U << lanes) - 1);
+        compress_step(to, from + lane * width, step, width);
+        to += (ptrdiff_t)(lanes == 1 ? (int)step : __builtin_popcount(step)) * width;
+      }
+    }
+  }
+  return done;
+}
+
+TM_INLINE int64_t expand(char *spread, const char *base, const char *packed, const uint64_t *bits,
+                         int64_t n, int64_t room, int width) {
+  const int lanes = lanes_of(width);
+  int64_t done = 0;
+  for (int64_t i = 0; i < n; i += 64) {
+    uint64_t word = *bits++;
+    const int count = __builtin_popcountll(word);
+    const char *from = packed + done * width;
+    const char *old = base + i * width;
+    char *to = spread + i * width;
+    done += count;
+    if (count == 64) {
+      memcpy(to, from, (size_t)width * 64);
+    } else if (count <= sparse_limit(width) || i + 64 > n || done + lanes > room) {
+      if (old != to) {
+        memcpy(to, old, (size_t)(width * tm_min(64, n - i)));
+      }
+      for (; word; word &= word - 1, from += width) {
+        memcpy(to + (ptrdiff_t)__builtin_ctzll(word) * width, from, (size_t)width);
+      }
+    } else {
+#pragma GCC unroll 16
+      for (ptrdiff_t lane = 0; lane < 64; lane += lanes) {
+        const unsigned step = (unsigned)(word >> lane) & ((1U << lanes) - 1);
+        expand_step(to + lane * width, old + lane * width, from, step, width);
+        from += (ptrdiff_t)(lanes == 1 ? (int)step : __builtin_popcount(step)) * width;
+      }
+    }
+  }
+  return done;
+}
+
+#define DEFINE_WIDTH(width)                                                                        \
+  static int64_t compress_##width(char *packed, const char *spread, const uint64_t *bits,          \
+                                  int64_t n, int64_t room) {                                       \
+    return compress(packed, spread, bits, n, room, width);                                         \
+  }                                                                                                \
+  static int64_t expand_##width(char *spread, const char *base, const char *packed,                \
+                                const uint64_t *bits, int64_t n, int64_t room) {                   \
+    return expand(spread, base, packed, bits, n, room, width);                                     \
+  }
+
+DEFINE_WIDTH(1)
+DEFINE_WIDTH(2)
+DEFINE_WIDTH(4)
+DEFINE_WIDTH(8)
+DEFINE_WIDTH(16)
+
+const tm_select_kernels KERNELS = {
+    to_bits,
+    {compress_1, compress_2, compress_4, compress_8, compress_16},
+    {expand_1, expand_2, expand_4, expand_8, expand_16},
+};

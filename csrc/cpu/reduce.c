@@ -1,0 +1,396 @@
+// Reductions. A task takes a strip of outputs and a chunk of what each reduces. The split depends
+// on the shape alone, so the bits do not depend on the number of threads.
+#include "../half.h"
+#include "../layout.h"
+#include "cpu.h"
+
+#include <math.h>
+#include <stdatomic.h>
+
+enum {
+  LANES = 1024,           // outputs in a strip, and the most elements in one call of a fold
+  STRIP_ACROSS = 64,      // outputs in a strip when each is folded on its own
+  SHORT = 16,             // a dimension too short to vectorise along
+  SUM_DEPTH = 16,         // additions into a lane before it is flushed, which bounds the error
+  COUNT_DEPTH = 255,      // what a byte can count
+  COUNT_STEP = 16 * 1024, // mask bytes between two looks at whether the answer is known
+  FEW_STRIPS = 16,
+  MOST_TASKS = 128,
+  LEAST_CHUNK_ACROSS = 32 * 1024,
+  LEAST_CHUNK_DOWN = 512,
+};
+
+// The running results of some outputs. For TM_ALL, the counts are of clear elements.
+typedef struct {
+  tm_wide *totals;
+  double *errors;
+  int64_t *counts;
+} results;
+
+typedef struct {
+  const tm_reduction *plan;
+  tm_nest kept, reduced;
+  const tm_fold_kernels *fold; // NULL when the mask alone is reduced
+  const tm_fold_kernels *wide_fold;
+  tm_lane_type lane_type;
+  bool widens;
+  bool across; // vectorise along the reduced dimension rather than the kept one
+  bool stops_early;
+  int64_t strip, strips_in_row, strips;
+  int64_t chunk, chunks;
+  results partial;     // by chunk, then output, if there are several chunks
+  atomic_bool decided; // of a lone output
+} job;
+
+// Up to LANES elements of self and of the mask, made contiguous.
+typedef struct {
+  _Alignas(64) char gathered[LANES * 8 + TM_GATHER_SLACK];
+  _Alignas(64) char widened[LANES * 8];
+  _Alignas(64) char mask[LANES + TM_GATHER_SLACK];
+} buffers;
+
+static const char *contiguous(char *buffer, const char *data, int64_t stride, int width,
+                              int64_t n) {
+  if (stride == width) {
+    return data;
+  }
+  const tm_rectangle run = {data, n, 1, stride, 0, width};
+  tm_kernels->gather(buffer, &run);
+  return buffer;
+}
+
+static const char *lane_values(const job *work, buffers *room, int64_t offset, int64_t stride,
+                               int64_t n) {
+  const tm_operand *self = &work->kept.operand[TM_SELF];
+  const char *values = contiguous(room->gathered, self->data + offset, stride, self->width, n);
+  if (!work->widens) {
+    return values;
+  }
+  tm_kernels->reduce->widen(room->widened, values, work->plan->dtype, n);
+  return room->widened;
+}
+
+static void reset(const job *work, results into, int64_t n) {
+  memset(into.counts, 0, (size_t)n * sizeof *into.counts);
+  if (work->fold) {
+    memset(into.errors, 0, (size_t)n * sizeof *into.errors);
+    work->wide_fold->reset((char *)into.totals, n);
+  }
+}
+
+static results skip(results all, int64_t outputs) {
+  return (results){all.totals + outputs, all.errors + outputs, all.counts + outputs};
+}
+
+// One contiguous or strided run of one output. Returns whether that output is now decided.
+static bool reduce_run(const job *work, buffers *room, results into, int64_t mask_offset,
+                       int64_t self_offset, int64_t length) {
+  const char *mask_data = work->kept.operand[TM_MASK].data + mask_offset;
+  const int64_t mask_stride = work->reduced.operand[TM_MASK].stride[0];
+  const int64_t self_stride = work->reduced.operand[TM_SELF].stride[0];
+  if (work->fold && mask_stride == 0 && !*mask_data) {
+    return false;
+  }
+  const int64_t step = !work->fold && mask_stride == 1 ? COUNT_STEP : LANES;
+  for (int64_t done = 0; done < length; done += step) {
+    const int64_t n = tm_min(step, length - done);
+    const uint8_t *mask = NULL;
+    int64_t count = *mask_data ? n : 0;
+    if (mask_stride != 0) {
+      mask = (const uint8_t *)contiguous(room->mask, mask_data + done * mask_stride, mask_stride, 1,
+                                         n);
+      count = tm_kernels->reduce->count(mask, n);
+    }
+    *into.counts += work->plan->op == TM_ALL ? n - count : count;
+    if (work->fold && count > 0) {
+      const char *values =
+          lane_values(work, room, self_offset + done * self_stride, self_stride, n);
+      const tm_wide folded = work->fold->across(values, count < n ? mask : NULL, n);
+      work->wide_fold->flush(into.totals, into.errors, (const char *)&folded, 1);
+    } else if (work->stops_early && *into.counts > 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// Folds positions [first, last) of each of `n` outputs, one output at a time.
+static void reduce_across(job *work, results into, const int64_t *start, int64_t n, int64_t first,
+                          int64_t last) {
+  const tm_nest *reduced = &work->reduced;
+  const int64_t run = reduced->size[0];
+  const int64_t first_run = first / run;
+  buffers room;
+  for (int64_t output = 0; output < n; output++) {
+    tm_place place;
+    tm_place_seek(&place, reduced, 1, first_run);
+    for (int64_t at = first, column = first - first_run * run; at < last; column = 0) {
+      int64_t offset[TM_OPERANDS];
+      for (int i = TM_MASK; i <= TM_SELF; i++) {
+        offset[i] = start[i] + output * work->kept.operand[i].stride[0] + place.offset[i] +
+                    column * reduced->operand[i].stride[0];
+      }
+      const int64_t length = tm_min(run - column, last - at);
+      if (reduce_run(work, &room, skip(into, output), offset[TM_MASK], offset[TM_SELF], length)) {
+        if (work->kept.numel == 1) {
+          atomic_store_explicit(&work->decided, true, memory_order_relaxed);
+        }
+        break;
+      }
+      at += length;
+      tm_place_next(&place, reduced, 1);
+    }
+  }
+}
+
+// Adds byte counts, of `rows` rows, to the results. Returns whether every output is now decided.
+static bool flush_counts(const job *work, results into, uint8_t *counts, int64_t n, int rows,
+                         int whole_rows) {
+  const bool count_clear = work->plan->op == TM_ALL;
+  for (int64_t i = 0; i < n; i++) {
+    const uint8_t set = (uint8_t)(counts[i] + whole_rows);
+    into.counts[i] += count_clear ? (uint8_t)(rows - set) : set;
+  }
+  memset(counts, 0, LANES);
+  int64_t decided = 0;
+  while (work->stops_early && decided < n && into.counts[decided] > 0) {
+    decided++;
+  }
+  return decided == n;
+}
+
+// Folds positions [first, last) of `n` outputs, each in its own lane.
+static void reduce_down(const job *work, results into, const int64_t *start, int64_t n,
+                        int64_t first, int64_t last) {
+  const int64_t mask_stride = work->kept.operand[TM_MASK].stride[0];
+  const int64_t self_stride = work->kept.operand[TM_SELF].stride[0];
+  const bool rounds = work->plan->op <= TM_MEAN && work->lane_type != TM_LANE_INTEGER;
+  buffers room;
+  _Alignas(64) char lanes[LANES * 8];
+  _Alignas(64) uint8_t counts[LANES] = {0};
+  int rows = 0;       // since the counts were flushed
+  int whole_rows = 0; // of those, the ones kept in every lane, which are not counted by lane
+  int folded = 0;     // since the lanes were flushed
+  tm_place place;
+  tm_place_seek(&place, &work->reduced, 0, first);
+  for (int64_t at = first; at < last; at++, tm_place_next(&place, &work->reduced, 0)) {
+    const char *row = work->kept.operand[TM_MASK].data + start[TM_MASK] + place.offset[TM_MASK];
+    const uint8_t *mask = NULL;
+    if (mask_stride != 0) {
+      mask = (const uint8_t *)contiguous(room.mask, row, mask_stride, 1, n);
+      tm_kernels->reduce->count_down(counts, mask, n);
+    } else {
+      whole_rows += *row != 0;
+    }
+    if (work->fold && (mask || *row)) {
+      if (folded++ == 0) {
+        work->fold->reset(lanes, n);
+      }
+      const int64_t offset = start[TM_SELF] + place.offset[TM_SELF];
+      work->fold->down(lanes, lane_values(work, &room, offset, self_stride, n), mask, n);
+    }
+    if (folded > 0 && (folded == (rounds ? SUM_DEPTH : COUNT_DEPTH) || at + 1 == last)) {
+      work->fold->flush(into.totals, into.errors, lanes, n);
+      folded = 0;
+    }
+    if (++rows == COUNT_DEPTH || at + 1 == last) {
+      if (flush_counts(work, into, counts, n, rows, whole_rows)) {
+        return;
+      }
+      rows = whole_rows = 0;
+    }
+  }
+}
+
+TM_INLINE void store_real(char *out, double value, tm_dtype dtype) {
+  if (dtype == TM_FLOAT64) {
+    *(tm_f64 *)out = value;
+  } else if (dtype == TM_FLOAT32) {
+    *(tm_f32 *)out = (float)value;
+  } else {
+    const float narrow = tm_narrow_for_half(value);
+    *(tm_u16 *)out = dtype == TM_FLOAT16 ? tm_to_float16(narrow) : tm_to_bfloat16(narrow);
+  }
+}
+
+static void store_counts(const job *work, char *out, const int64_t *counts, int64_t n) {
+  const int64_t stride = work->kept.operand[TM_OUT].stride[0];
+  const int64_t multiplicity = work->plan->multiplicity;
+  const bool all = work->plan->op == TM_ALL;
+  if (work->plan->op == TM_COUNT) {
+    for (int64_t i = 0; i < n; i++) {
+      *(tm_i64 *)(out + i * stride) = counts[i] * multiplicity;
+    }
+  } else {
+    for (int64_t i = 0; i < n; i++) {
+      out[i * stride] = (char)((counts[i] > 0) != all);
+    }
+  }
+}
+
+static void store(const job *work, char *out, results from, int64_t n) {
+  if (!work->fold) {
+    store_counts(work, out, from.counts, n);
+    return;
+  }
+  const tm_reduction *plan = work->plan;
+  const tm_operand *result = &work->kept.operand[TM_OUT];
+  for (int64_t i = 0; i < n; i++, out += result->stride[0]) {
+    if (from.counts[i] == 0) {
+      tm_copy_short(out, (const char *)&plan->empty, result->width);
+    } else if (work->lane_type == TM_LANE_INTEGER) { // little-endian, so the low bytes come first
+      tm_copy_short(out, (const char *)&from.totals[i], result->width);
+    } else {
+      double value = from.totals[i].real;
+      if (from.errors[i] != 0 && isfinite(value)) {
+        value += from.errors[i];
+      }
+      store_real(out, plan->op == TM_MEAN ? value / (double)from.counts[i] : value, plan->dtype);
+    }
+  }
+}
+
+// Where a strip is.
+typedef struct {
+  int64_t start[TM_OPERANDS];
+  int64_t first_output, outputs;
+} strip;
+
+static strip find_strip(const job *work, int64_t index) {
+  const int64_t row = index / work->strips_in_row;
+  const int64_t column = (index - row * work->strips_in_row) * work->strip;
+  strip found = {.first_output = row * work->kept.size[0] + column,
+                 .outputs = tm_min(work->strip, work->kept.size[0] - column)};
+  tm_place place;
+  tm_place_seek(&place, &work->kept, 1, row);
+  for (int i = 0; i < TM_OPERANDS; i++) {
+    found.start[i] = place.offset[i] + column * work->kept.operand[i].stride[0];
+  }
+  return found;
+}
+
+static void store_strip(const job *work, const strip *part, results from) {
+  store(work, work->kept.operand[TM_OUT].data + part->start[TM_OUT], from, part->outputs);
+}
+
+static void reduce_tasks(int64_t begin, int64_t end, void *opaque) {
+  job *work = opaque;
+  _Alignas(64) tm_wide totals[LANES];
+  _Alignas(64) double errors[LANES];
+  _Alignas(64) int64_t counts[LANES];
+  for (int64_t task = begin; task < end; task++) {
+    const int64_t chunk = task / work->strips;
+    const strip part = find_strip(work, task - chunk * work->strips);
+    const results into = work->chunks == 1
+                             ? (results){totals, errors, counts}
+                             : skip(work->partial, chunk * work->kept.numel + part.first_output);
+    const int64_t first = chunk * work->chunk;
+    const int64_t last = tm_min(first + work->chunk, work->reduced.numel);
+    reset(work, into, part.outputs);
+    if (atomic_load_explicit(&work->decided, memory_order_relaxed)) {
+      continue;
+    }
+    if (work->across) {
+      reduce_across(work, into, part.start, part.outputs, first, last);
+    } else {
+      reduce_down(work, into, part.start, part.outputs, first, last);
+    }
+    if (work->chunks == 1) {
+      store_strip(work, &part, into);
+    }
+  }
+}
+
+static void combine_chunks(const job *work) {
+  const int64_t outputs = work->kept.numel;
+  const results into = work->partial;
+  for (int64_t chunk = 1; chunk < work->chunks; chunk++) {
+    const results from = skip(into, chunk * outputs);
+    for (int64_t i = 0; i < outputs; i++) {
+      into.counts[i] += from.counts[i];
+    }
+    if (work->fold) {
+      work->wide_fold->flush(into.totals, into.errors, (const char *)from.totals, outputs);
+      for (int64_t i = 0; i < outputs; i++) {
+        into.errors[i] += from.errors[i];
+      }
+    }
+  }
+  for (int64_t index = 0; index < work->strips; index++) {
+    const strip part = find_strip(work, index);
+    store_strip(work, &part, skip(into, part.first_output));
+  }
+}
+
+static void choose_kernels(job *work) {
+  const tm_reduction *plan = work->plan;
+  const tm_fold fold = plan->op == TM_AMAX   ? TM_FOLD_MAX
+                       : plan->op == TM_AMIN ? TM_FOLD_MIN
+                                             : TM_FOLD_ADD;
+  const bool floating = tm_is_floating(plan->dtype);
+  const tm_lane_type wide = floating ? TM_LANE_DOUBLE : TM_LANE_INTEGER;
+  work->lane_type = floating && plan->dtype != TM_FLOAT64 ? TM_LANE_FLOAT : wide;
+  work->widens = plan->dtype != TM_FLOAT32 && plan->dtype != TM_FLOAT64 && plan->dtype != TM_INT64;
+  work->fold = plan->op < TM_COUNT ? &tm_kernels->reduce->fold[work->lane_type][fold] : NULL;
+  work->wide_fold = &tm_kernels->reduce->fold[wide][fold];
+  work->stops_early = plan->op == TM_ANY || plan->op == TM_ALL;
+}
+
+// Vectorises along the dimension that lies closest in memory, among those that are long enough.
+static void choose_direction(job *work) {
+  const int data = work->fold ? TM_SELF : TM_MASK;
+  tm_nest *kept = &work->kept;
+  tm_nest *reduced = &work->reduced;
+  if (kept->size[0] < SHORT && reduced->size[0] < SHORT) {
+    tm_nest_move(kept, tm_nest_longest(kept, 0), 0);
+    tm_nest_move(reduced, tm_nest_longest(reduced, 0), 0);
+  }
+  const int64_t kept_stride = kept->operand[data].stride[0];
+  work->across = kept->size[0] < SHORT || reduced->size[0] < SHORT
+                     ? reduced->size[0] >= kept->size[0]
+                     : kept_stride == 0 || reduced->operand[data].stride[0] <= kept_stride;
+}
+
+static void split(job *work) {
+  const int64_t length = work->reduced.numel;
+  work->strip =
+      work->across ? tm_min(tm_ceil_div(LEAST_CHUNK_ACROSS, length), STRIP_ACROSS) : LANES;
+  if (work->across && work->kept.size[0] < SHORT) {
+    work->strip = SHORT; // these outputs may share cache lines
+  }
+  work->strips_in_row = tm_ceil_div(work->kept.size[0], work->strip);
+  work->strips = work->strips_in_row * (work->kept.numel / work->kept.size[0]);
+  work->chunk = length;
+  if (work->strips < FEW_STRIPS) {
+    const int64_t even = tm_ceil_div(length, MOST_TASKS / work->strips);
+    work->chunk = work->across ? tm_ceil_div(even, LEAST_CHUNK_ACROSS) * LEAST_CHUNK_ACROSS
+                               : tm_max(even, LEAST_CHUNK_DOWN);
+  }
+  work->chunks = tm_ceil_div(length, work->chunk);
+}
+
+tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan) {
+  job work;
+  work.plan = plan;
+  work.kept = plan->kept;
+  work.reduced = plan->reduced;
+  atomic_init(&work.decided, false);
+  choose_kernels(&work);
+  choose_direction(&work);
+  split(&work);
+  if (work.chunks > 1) {
+    const int64_t slots = work.chunks * work.kept.numel;
+    tm_wide *memory = context->scratch(context, (size_t)slots * 3 * sizeof *memory);
+    if (!memory) {
+      return tm_fail(context, TM_CALLBACK_FAILED, "no memory for scratch");
+    }
+    work.partial = (results){memory, (double *)(memory + slots), (int64_t *)(memory + 2 * slots)};
+  }
+  const int64_t bytes =
+      work.kept.numel * work.reduced.numel * (1 + work.kept.operand[TM_SELF].width);
+  tm_run_tasks(context, work.strips * work.chunks, bytes, reduce_tasks, &work);
+  if (work.chunks > 1) {
+    combine_chunks(&work);
+  }
+  return TM_OK;
+}

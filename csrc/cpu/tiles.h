@@ -1,0 +1,16 @@
+// Runs an elementwise kernel over a nest of any layout, on contiguous runs only.
+#ifndef TORCHMASK_CPU_TILES_H
+#define TORCHMASK_CPU_TILES_H
+
+#include "cpu.h"
+
+typedef struct {
+  // `in` is indexed like the nest's operands.
+  void (*kernel)(const void *options, char *out, const tm_run *in, int64_t n);
+  const void *options;
+  unsigned never_uniform; // a bit for each operand that the kernel wants in full
+} tm_elementwise;
+
+void tm_run_elementwise(tm_context *context, const tm_nest *nest, const tm_elementwise *what);
+
+#endif
