@@ -1,0 +1,94 @@
+// One operator call: its arguments as the C core wants them, its memory and its errors.
+#pragma once
+
+#include "../torchmask.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <array>
+#include <exception>
+#include <string_view>
+
+namespace torchmask {
+
+using at::Tensor;
+using c10::IValue;
+using Arguments = c10::ArrayRef<IValue>;
+
+// The name that users know an operator by: `torchmask::_pack_dynamic` is `pack`.
+std::string_view public_name(const c10::OperatorHandle &op);
+
+// Refuses sparse, nested, quantized and MKL-DNN tensors.
+void check_strided(const c10::OperatorHandle &op, const Tensor &tensor);
+
+tm_dtype core_dtype(at::ScalarType dtype);
+
+// Valid for as long as `tensor` is.
+tm_view view_of(const Tensor &tensor);
+
+// One element in host memory.
+struct Element {
+  alignas(16) std::array<char, 16> bytes{};
+};
+
+class Call : public tm_context {
+public:
+  Call(const c10::OperatorHandle &op, Arguments arguments);
+
+  const IValue &operator[](size_t index) const { return arguments_[index]; }
+  bool in_place() const { return in_place_; }
+  bool is_meta() const { return device_.is_meta(); }
+
+  // Starts a message with the operator's name.
+  friend std::ostream &operator<<(std::ostream &out, const Call &call) {
+    return out << public_name(call.op_) << ": ";
+  }
+
+  // A tensor argument on the call's device, or on the CPU if `may_be_on_host`.
+  const Tensor &tensor(size_t index, bool may_be_on_host = false) const;
+  const Tensor &mask(size_t index, bool may_be_on_host = false) const;
+  Element element(const at::Scalar &number, at::ScalarType dtype) const;
+
+  // In place: `input`, or a copy of it that writing to self cannot change.
+  Tensor apart_from_self(const Tensor &input) const;
+  // In place: also makes the memory of `input` mean what that of a conjugate or negative self does.
+  Tensor stored_like_self(const Tensor &input) const;
+
+  // Empty `strides` mean contiguous.
+  Tensor allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype,
+                  c10::SymIntArrayRef strides = {}) const;
+
+  // Has the core allocate `rows` once it knows `count`. The first of `sizes` is then replaced.
+  void allocate_when_counted(Tensor &rows, const Tensor &count, c10::SymIntArrayRef sizes,
+                             at::ScalarType dtype);
+
+  void check(tm_status status) const;
+
+private:
+  void check_writable(const Tensor &self) const;
+  void *allocate_scratch(size_t bytes);
+  void allocate_rows(tm_packed &packed) const;
+  template <typename Body> bool without_throwing(const Body &body) noexcept;
+
+  const c10::OperatorHandle &op_;
+  Arguments arguments_;
+  bool in_place_;
+  at::Device device_ = at::kCPU;
+  c10::OptionalDeviceGuard device_guard_;
+
+  struct Deferred {
+    Tensor *rows = nullptr;
+    const Tensor *count = nullptr;
+    c10::SymIntArrayRef sizes;
+    at::ScalarType dtype = at::kByte;
+  } deferred_;
+
+  std::exception_ptr callback_error_;
+  c10::SmallVector<Tensor, 2> scratch_;
+  size_t small_scratch_used_ = 0;
+  alignas(16) std::array<char, 2048> small_scratch_; // spares small CPU calls an allocation
+};
+
+} // namespace torchmask

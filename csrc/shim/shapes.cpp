@@ -1,0 +1,162 @@
+#include "shapes.h"
+
+#include <algorithm>
+
+namespace torchmask {
+namespace {
+
+// A size that depends on data is taken not to be 1.
+bool is_one(const c10::SymInt &size) {
+  return TORCH_GUARD_OR_FALSE(size.sym_eq(1));
+}
+
+bool is_zero(const c10::SymInt &value) {
+  return TORCH_GUARD_OR_FALSE(value.sym_eq(0));
+}
+
+// Sizes that depend on data are asserted equal at run time, where the graph can know.
+bool expect_equal(const c10::SymInt &a, const c10::SymInt &b) {
+  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+}
+
+// The strides of `input` broadcast to `sizes`.
+Sizes broadcast_strides(c10::SymIntArrayRef sizes, const Tensor &input) {
+  Sizes strides(sizes.size(), 0);
+  const size_t lead = sizes.size() - input.dim();
+  for (size_t d = lead; d < sizes.size(); d++) {
+    if (!is_one(input.sym_sizes()[d - lead]) || is_one(sizes[d])) {
+      strides[d] = input.sym_strides()[d - lead];
+    }
+  }
+  return strides;
+}
+
+// Positive if dimension `a` belongs outside `b`, negative if inside, and 0 if no input tells.
+int compare_dims(c10::SymIntArrayRef sizes, c10::ArrayRef<Sizes> inputs, int64_t a, int64_t b) {
+  for (const Sizes &strides : inputs) {
+    if (is_zero(strides[a]) || is_zero(strides[b])) {
+      continue;
+    }
+    if (TORCH_GUARD_OR_FALSE(strides[a].sym_lt(strides[b]))) {
+      return -1;
+    }
+    if (TORCH_GUARD_OR_FALSE(strides[a].sym_gt(strides[b])) ||
+        (is_one(sizes[b]) && !is_one(sizes[a]))) {
+      return 1;
+    }
+  }
+  return 0;
+}
+
+} // namespace
+
+Sizes broadcast(const Call &call, c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  const auto longer = a.size() >= b.size() ? a : b;
+  const auto shorter = a.size() >= b.size() ? b : a;
+  Sizes sizes(longer.begin(), longer.end());
+  const size_t lead = longer.size() - shorter.size();
+  for (size_t d = lead; d < sizes.size(); d++) {
+    const c10::SymInt &other = shorter[d - lead];
+    if (is_one(sizes[d])) {
+      sizes[d] = other;
+    } else {
+      TORCH_CHECK(is_one(other) || expect_equal(sizes[d], other), call, "shapes ", a, " and ", b,
+                  " do not broadcast");
+    }
+  }
+  return sizes;
+}
+
+void check_broadcasts_to(const Call &call, const Tensor &mask, const Tensor &self) {
+  const auto from = mask.sym_sizes();
+  const auto to = self.sym_sizes();
+  bool fits = from.size() <= to.size();
+  for (size_t d = 0; fits && d < from.size(); d++) {
+    fits = is_one(from[d]) || expect_equal(from[d], to[to.size() - from.size() + d]);
+  }
+  TORCH_CHECK(fits, call, "mask of shape ", from, " does not broadcast to self of shape ", to);
+}
+
+bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), expect_equal);
+}
+
+Sizes strides_like(c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> inputs) {
+  if (std::all_of(inputs.begin(), inputs.end(), [](const Tensor &input) {
+        return !input.defined() || input.is_contiguous_or_false();
+      })) {
+    return {};
+  }
+  c10::SmallVector<Sizes, 3> strides;
+  size_t full_size = 0;
+  for (const Tensor &input : inputs) {
+    if (!input.defined()) {
+      continue;
+    }
+    Sizes own = broadcast_strides(sizes, input);
+    bool repeats = false;
+    for (size_t d = 0; d < sizes.size(); d++) {
+      repeats |= is_zero(own[d]) && !is_one(sizes[d]);
+    }
+    strides.insert(repeats ? strides.end() : strides.begin() + full_size++, std::move(own));
+  }
+  // An insertion sort that steps over undecided pairs, which is how torch orders an output.
+  const auto ndim = static_cast<int64_t>(sizes.size());
+  c10::DimVector order;
+  for (int64_t next = 0; next < ndim; next++) {
+    order.push_back(ndim - 1 - next);
+    for (int64_t at = next, inner = next - 1; inner >= 0; inner--) {
+      const int comparison = compare_dims(sizes, strides, order[inner], order[at]);
+      if (comparison < 0) {
+        break;
+      }
+      if (comparison > 0) {
+        std::swap(order[inner], order[at]);
+        at = inner;
+      }
+    }
+  }
+  return strides_in_order(sizes, order);
+}
+
+Sizes strides_in_order(c10::SymIntArrayRef sizes, c10::IntArrayRef order) {
+  Sizes strides(sizes.size());
+  c10::SymInt stride = 1;
+  for (const int64_t d : order) {
+    strides[d] = stride;
+    stride *= sizes[d].max(1);
+  }
+  return strides;
+}
+
+uint64_t reduced_dims(const Call &call, const IValue &dim, int64_t ndim) {
+  TORCH_CHECK(ndim <= 64, call, "at most 64 dimensions, but got ", ndim);
+  if (dim.isNone() || dim.toListRef().empty()) {
+    return ~uint64_t{0};
+  }
+  const int64_t limit = std::max<int64_t>(ndim, 1);
+  uint64_t dims = 0;
+  for (const IValue &entry : dim.toListRef()) {
+    const int64_t d = entry.toInt();
+    TORCH_CHECK(d >= -limit && d < limit, call, "dim ", d, " is out of range for a tensor of ",
+                ndim, " dimensions");
+    const uint64_t bit = uint64_t{1} << (d < 0 ? d + limit : d);
+    TORCH_CHECK(!(dims & bit), call, "dim ", d, " appears more than once");
+    dims |= bit;
+  }
+  return dims;
+}
+
+Sizes reduced_sizes(c10::SymIntArrayRef sizes, uint64_t dims, bool keepdim) {
+  Sizes result;
+  for (size_t d = 0; d < sizes.size(); d++) {
+    if (!(dims >> d & 1)) {
+      result.push_back(sizes[d]);
+    } else if (keepdim) {
+      result.emplace_back(1);
+    }
+  }
+  return result;
+}
+
+} // namespace torchmask

@@ -1,0 +1,30 @@
+// Output sizes and strides. They are symbolic, so that Meta and the real devices share one rule and
+// a compiled graph serves every shape.
+#pragma once
+
+#include "call.h"
+
+namespace torchmask {
+
+using Sizes = c10::SymDimVector;
+
+Sizes broadcast(const Call &call, c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
+// Checks that `mask` broadcasts to `self` without making it grow.
+void check_broadcasts_to(const Call &call, const Tensor &mask, const Tensor &self);
+
+bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
+// Dense strides for `sizes` that follow the layout of the inputs, full-size ones first. Empty means
+// contiguous. An undefined input is a number.
+Sizes strides_like(c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> inputs);
+
+// Dense strides with the given dimensions from innermost to outermost.
+Sizes strides_in_order(c10::SymIntArrayRef sizes, c10::IntArrayRef order);
+
+// A bit for each dimension that `dim` names. None, or an empty list, names them all.
+uint64_t reduced_dims(const Call &call, const IValue &dim, int64_t ndim);
+
+Sizes reduced_sizes(c10::SymIntArrayRef sizes, uint64_t dims, bool keepdim);
+
+} // namespace torchmask
