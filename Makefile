@@ -1,0 +1,41 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV := .venv
+PY := $(VENV)/bin/python
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)
+
+.PHONY: build demo test lint bench check-install compile_commands.json clean
+
+build: $(VENV)/build.installed
+	$(PY) setup.py --quiet build_ext --inplace
+
+demo: build
+	$(PY) examples/demo.py
+
+test: build lint
+	$(PY) -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+
+lint: $(VENV)/test.installed
+	$(PY) -m tools.lint
+
+bench: build $(VENV)/test.installed
+	$(PY) -m bench $(BENCH_ARGS)
+
+check-install: $(VENV)/test.installed
+	$(PY) -m tools.check_install
+
+compile_commands.json: $(VENV)/build.installed
+	$(PY) -m tools.lint --compile-commands
+
+clean:
+	rm -rf build dist *.egg-info compile_commands.json torchmask/*.so torchmask/_build_info.json
+
+$(PY):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/test.installed: $(VENV)/build.installed
+
+$(VENV)/%.installed: requirements/%.txt | $(PY)
+	$(PY) -m pip install --quiet -r $<
+	touch $@

@@ -1,0 +1,1 @@
+"""Build and development scripts. They are not part of the installed package."""

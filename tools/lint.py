@@ -1,0 +1,78 @@
+"""Runs ruff, mypy, clang-format and clang-tidy. With --compile-commands, only writes that file."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from torch.utils.cpp_extension import include_paths
+
+from tools import toolchain
+from tools.toolchain import ROOT
+
+
+def native_files(*suffixes: str) -> list[Path]:
+    found = (path for folder in ("csrc", "test", "bench") for path in (ROOT / folder).rglob("*"))
+    return sorted(path.relative_to(ROOT) for path in found if path.suffix in suffixes)
+
+
+def compile_command(source: Path) -> list[str]:
+    if source.suffix == ".c":
+        return ["cc", *toolchain.C_FLAGS, "-Icsrc"]
+    if source.suffix == ".cpp" and source.parts[0] == "csrc":
+        headers = [f"-isystem{folder}" for folder in include_paths()]
+        return ["c++", "-std=c++20", *toolchain.CXX_FLAGS, "-DTORCHMASK_WITH_CUDA", *headers]
+    # CUDA is read as the host C++ that the emulator makes of it, which needs no toolkit.
+    emulated = ["-xc++", "-include", "test/simt/simt.h"] if source.suffix == ".cu" else []
+    return ["c++", "-std=c++17", "-Wall", "-Wextra", "-Icsrc", "-Itest/simt", *emulated]
+
+
+def write_compile_commands() -> list[Path]:
+    # The CUB benchmark needs the real toolkit.
+    sources = [path for path in native_files(".c", ".cpp", ".cu") if path.parts[0] != "bench"]
+    entries = [
+        {
+            "directory": str(ROOT),
+            "file": str(path),
+            "arguments": [*compile_command(path), "-c", str(ROOT / path)],
+        }
+        for path in sources
+    ]
+    (ROOT / "compile_commands.json").write_text(json.dumps(entries, indent=1))
+    return sources
+
+
+def passes(command: list[str]) -> bool:
+    tool = Path(sys.executable).with_name(command[0])
+    done = subprocess.run([tool, *command[1:]], cwd=ROOT, capture_output=True, text=True)
+    if done.returncode != 0:
+        print(f"{' '.join(command[:4])} failed:\n{done.stdout}{done.stderr}", flush=True)
+    return done.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile-commands", action="store_true")
+    arguments = parser.parse_args()
+    sources = write_compile_commands()
+    if arguments.compile_commands:
+        return 0
+    formatted = map(str, native_files(".c", ".h", ".cpp", ".cu", ".cuh"))
+    commands = [
+        ["ruff", "check", "."],
+        ["ruff", "format", "--check", "."],
+        ["mypy"],
+        ["clang-format", "--dry-run", "--Werror", *formatted],
+        *(["clang-tidy", "--quiet", str(source)] for source in sources),
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        failures = list(pool.map(passes, commands)).count(False)
+    print(f"lint: {failures} of {len(commands)} checks failed")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

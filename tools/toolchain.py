@@ -1,0 +1,124 @@
+"""How the torch-free C and CUDA sources are found and compiled."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# A fused multiply-add would change the bits of normalize.
+C_FLAGS = ["-std=c11", "-O3", "-Wall", "-Wextra", "-ffp-contract=off", "-fPIC"]
+CXX_FLAGS = ["-O2", "-g0", "-Wall", "-Wextra"]
+HIDDEN = "-fvisibility=hidden"
+
+DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
+
+def sources(pattern: str) -> list[Path]:
+    """The files under csrc/ that match `pattern`, relative to the root."""
+    return sorted(path.relative_to(ROOT) for path in (ROOT / "csrc").rglob(pattern))
+
+
+def c_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "cc"))
+
+
+def cuda_architectures() -> list[str]:
+    """The targets that TORCH_CUDA_ARCH_LIST asks for, such as sm_90 and, for PTX, compute_90."""
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+    for name, numbers in NAMED_ARCHITECTURES.items():
+        wanted = re.sub(rf"\b{name}\b", numbers, wanted)
+    targets = []
+    for entry in re.findall(r"[^;,\s]+", wanted):
+        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
+        if not match:
+            raise RuntimeError(
+                f"TORCH_CUDA_ARCH_LIST has {entry!r}; expected entries such as 8.0 or 9.0+PTX"
+            )
+        targets.append(f"sm_{match[1]}{match[2]}")
+        if match[3]:
+            targets.append(f"compute_{match[1]}{match[2]}")
+    return list(dict.fromkeys(targets))
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: str
+
+    def command(self) -> list[str]:
+        targets = [
+            f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
+            for target in cuda_architectures()
+        ]
+        return [self.path, "-std=c++17", "-O3", "-DNDEBUG", f"-Xcompiler=-fPIC,{HIDDEN}", *targets]
+
+    def version(self) -> str:
+        banner = subprocess.check_output([self.path, "--version"], text=True)
+        return re.findall(r"release (\d+\.\d+)", banner)[0]
+
+    def link_flags(self) -> list[str]:
+        """Links the runtime statically and privately, so that it cannot clash with torch's."""
+        # nvcc may be a wrapper script, so its own path says nothing about the toolkit's.
+        plan = subprocess.run(
+            [self.path, "--dryrun", "unused.o"], capture_output=True, text=True, check=True
+        ).stderr
+        folders = re.findall(r'"?-L([^"\s]+)', plan)
+        folders += [f"{top}/lib" for top in re.findall(r"#\$ TOP=(.+)", plan)]
+        search = [f"-L{folder}" for folder in dict.fromkeys(folders) if "stubs" not in folder]
+        return [*search, "-lcudart_static", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
+
+
+def find_nvcc() -> Nvcc | None:
+    """The CUDA compiler to build with, or None for a CPU-only build. No GPU is needed."""
+    wanted = os.environ.get("TORCHMASK_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        raise RuntimeError(f"TORCHMASK_CUDA must be 0 or 1, but is {wanted!r}")
+    if wanted == "0":
+        return None
+    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
+        if path := shutil.which(candidate):
+            return Nvcc(path)
+    if wanted == "1":
+        raise RuntimeError("TORCHMASK_CUDA=1, but nvcc is neither on PATH nor under CUDA_HOME")
+    return None
+
+
+def _is_current(target: Path, command: list[str]) -> bool:
+    try:
+        inputs = target.with_suffix(".d").read_text().partition(":")[2].replace("\\\n", " ")
+        newest = max((ROOT / path).stat().st_mtime for path in shlex.split(inputs))
+        same_command = target.with_suffix(".cmd").read_text() == shlex.join(command)
+        return same_command and target.stat().st_mtime > newest
+    except (OSError, ValueError):
+        return False
+
+
+def compile_objects(compilers: dict[Path, list[str]], folder: Path) -> list[str]:
+    """Compiles each source with its command, in parallel, unless its object is up to date."""
+
+    def build(source: Path) -> str:
+        target = folder.resolve() / f"{source}.o"
+        depfile = str(target.with_suffix(".d"))
+        command = [*compilers[source], "-MMD", "-MF", depfile, "-c", str(source), "-o", str(target)]
+        if not _is_current(target, command):
+            print(f"compiling {source}", flush=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            subprocess.run(command, cwd=ROOT, check=True)
+            target.with_suffix(".cmd").write_text(shlex.join(command))
+        return str(target)
+
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
+        return list(pool.map(build, compilers))

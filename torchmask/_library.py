@@ -1,0 +1,71 @@
+"""Loads the compiled operators, once it is clear that they suit the installed torch."""
+
+import inspect
+import json
+import os
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_FOLDER = Path(__file__).resolve().parent
+_REBUILD = (
+    "Rebuild it from its source tree: "
+    "pip install --no-build-isolation --force-reinstall --no-deps ."
+)
+
+
+def _load() -> dict[str, Any]:
+    library, record = _FOLDER / "_C.abi3.so", _FOLDER / "_build_info.json"
+    if not (library.exists() and record.exists()):
+        raise ImportError(
+            f"torchmask in {_FOLDER} has not been built. If that is a source tree, run "
+            "`make build` in it, or leave it so that Python finds the installed package."
+        )
+    info = json.loads(record.read_text())
+    if not torch.__version__.startswith(f"{info['torch']}."):
+        raise ImportError(
+            f"torchmask was built for torch {info['torch']}, "
+            f"but torch {torch.__version__} is installed. {_REBUILD}"
+        )
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        raise ImportError(
+            f"torchmask does not load under torch {torch.__version__}. {_REBUILD}"
+        ) from error
+    return info
+
+
+BUILD_INFO = _load()
+ops: Any = torch.ops.torchmask
+
+
+def _warn(message: str) -> None:
+    """Raises a warning of the C++ shim at the first caller outside torch and torchmask."""
+    inside = tuple(f"{folder}{os.sep}" for folder in (_FOLDER, Path(torch.__file__).parent))
+    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((n for n, name in enumerate(frames, 1) if not name.startswith(inside)), 1)
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+_callbacks = torch.library.Library("torchmask", "IMPL")
+_callbacks.impl("_warn", _warn, "CPU")
+
+
+def kernel_set() -> str:
+    """The CPU kernels in use: "avx2", "neon" or "portable". TORCHMASK_CPU forces one."""
+    return ops._kernel_set()
+
+
+def overloads(name: str) -> list[Any]:
+    """Every overload of an operator, in the order of their names."""
+    packet = getattr(ops, name)
+    return [getattr(packet, overload) for overload in sorted(packet.overloads())]
+
+
+def has_kernels(tensor: torch.Tensor) -> bool:
+    """Whether this build can run on the device of `tensor`."""
+    return tensor.is_cpu or (tensor.is_cuda and BUILD_INFO["cuda"] is not None)
