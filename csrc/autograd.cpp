@@ -21,6 +21,12 @@ Tensor keep_clear(const Tensor &mask, const Tensor &values) {
   return call_operator(op, {mask, 0, values});
 }
 
+// Contiguous like PyTorch's own gradients of masked_fill and masked_scatter, which code may view().
+Tensor zero_set(const Tensor &values, const Tensor &mask) {
+  static const auto op = find("torchmask::masked_fill");
+  return call_operator(op, {values, mask, 0});
+}
+
 Tensor pack(const Tensor &self, const Tensor &mask, const c10::SymInt &size, const char *check) {
   static const auto op = find("torchmask::_pack");
   return call_operator(op, {self, mask, size, 0, check});
@@ -63,7 +69,7 @@ Tensor masked_select_gradient(const Forward &forward, const Tensor &grad, size_t
 Tensor masked_scatter_gradient(const Forward &forward, const Tensor &grad, size_t argument) {
   const Tensor &mask = forward.tensor(1);
   if (argument == 0) {
-    return keep_clear(mask, grad);
+    return zero_set(grad, mask);
   }
   const c10::SymDimVector &source = forward.shapes[2].sizes;
   return pack(grad, mask.expand_symint(grad.sym_sizes()), c10::multiply_integers(source), "at_most")
@@ -94,7 +100,7 @@ Tensor unpack_gradient(const Forward &forward, const Tensor &grad, size_t argume
 // Blends
 
 Tensor masked_fill_gradient(const Forward &forward, const Tensor &grad, size_t argument) {
-  return argument == 0 ? keep_clear(forward.tensor(1), grad) : keep_set(forward.tensor(1), grad);
+  return argument == 0 ? zero_set(grad, forward.tensor(1)) : keep_set(forward.tensor(1), grad);
 }
 
 Tensor where_gradient(const Forward &forward, const Tensor &grad, size_t argument) {
@@ -182,7 +188,9 @@ Tensor masked_mean_gradient(const Forward &forward, const Tensor &grad, size_t /
 Tensor ties(Arguments arguments, const Tensor &result) {
   const Tensor &self = arguments[0].toTensor();
   const Tensor equal = self == with_kept_dims(result, arguments, self.dim());
-  return equal.logical_or(self.isnan()).logical_and(arguments[1].toTensor());
+  // Not logical_and: in inductor's C++ it takes a mask's bytes to be 0 or 1.
+  static const auto where = find("torchmask::where", "ScalarOther");
+  return call_operator(where, {arguments[1], equal.logical_or(self.isnan()), false});
 }
 
 Tensor masked_extreme_gradient(const Forward &forward, const Tensor &grad, size_t /*argument*/) {
