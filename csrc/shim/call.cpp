@@ -3,6 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -58,7 +60,21 @@ Tensor without_repeats(Tensor tensor) {
   return tensor;
 }
 
+// Goes by halves where torch's own copy would crash: on 16-byte elements that are not aligned.
+Tensor contiguous_copy(const Tensor &input) {
+  if (input.scalar_type() != at::kComplexDouble) {
+    return input.clone(at::MemoryFormat::Contiguous);
+  }
+  const Tensor parts = at::view_as_real(input.is_conj() ? input.conj() : input);
+  const Tensor copy = at::view_as_complex(parts.clone(at::MemoryFormat::Contiguous));
+  return input.is_conj() ? copy.conj_physical_() : copy;
+}
+
 } // namespace
+
+Tensor contiguous(const Tensor &input) {
+  return input.is_contiguous() ? input : contiguous_copy(input);
+}
 
 std::string_view public_name(const c10::OperatorHandle &op) {
   std::string_view name = op.operator_name().name;
@@ -235,7 +251,7 @@ Tensor Call::apart_from_self(const Tensor &input) const {
   if (!tm_may_overlap(&self, &other) && !input.is_conj() && !input.is_neg()) {
     return input;
   }
-  return without_repeats(input).clone().expand(input.sizes());
+  return contiguous_copy(without_repeats(input)).expand(input.sizes());
 }
 
 Tensor Call::stored_like_self(const Tensor &input) const {

@@ -28,6 +28,9 @@ tm_dtype core_dtype(at::ScalarType dtype);
 // Valid for as long as `tensor` is.
 tm_view view_of(const Tensor &tensor);
 
+// `input.contiguous()` at any alignment.
+Tensor contiguous(const Tensor &input);
+
 // One element in host memory.
 struct Element {
   alignas(16) std::array<char, 16> bytes{};

@@ -279,7 +279,7 @@ Result masked_scatter(Call &call) {
   const Tensor out = self_or_broadcast(call, self, mask);
   if (!call.is_meta()) {
     const Tensor safe_mask = call.apart_from_self(mask);
-    const Tensor source = call.stored_like_self(call.tensor(2)).contiguous();
+    const Tensor source = contiguous(call.stored_like_self(call.tensor(2)));
     const tm_view views[] = {view_of(out), view_of(self), view_of(safe_mask)};
     const tm_packed packed{view_of(source).data, source.numel(), nullptr, TM_CHECK_AT_MOST};
     call.check(tm_masked_scatter(&call, &views[0], &views[1], &views[2], &packed));
@@ -304,7 +304,7 @@ Result unpack(Call &call) {
   const Tensor out = call.in_place() ? self : call.allocate(self.sym_sizes(), self.scalar_type());
   if (!call.is_meta()) {
     const Tensor safe_mask = call.apart_from_self(mask);
-    const Tensor source = call.stored_like_self(rows).contiguous();
+    const Tensor source = contiguous(call.stored_like_self(rows));
     const tm_view views[] = {view_of(out), view_of(self), view_of(safe_mask)};
     const tm_packed packed{view_of(source).data, source.size(0), nullptr, check};
     call.check(tm_unpack(&call, &views[0], &views[1], &views[2], &packed, accumulate));
