@@ -11,6 +11,11 @@ from torchmask._private import new_dynamic_size
 
 @torch.library.register_fake("torchmask::masked_select")
 def _masked_select(self: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype not in (torch.bool, torch.uint8):  # or the error would name pack
+        raise RuntimeError(
+            f"masked_select: mask must be a bool tensor, but its dtype is {mask.dtype}; "
+            "convert it with .bool()"
+        )
     self, mask = torch.broadcast_tensors(self, mask)
     return _pack(self, mask)[0]
 
