@@ -1,0 +1,383 @@
+// Masked reductions, and count, any and all.
+//
+// A thread's vectors run along whatever is contiguous: the reduced elements of one output (inner),
+// or neighbouring outputs (outer). A team of threads shares each output. Where that is too little
+// work for the GPU, several blocks each take a split of it, and a last kernel joins their partials.
+// The division of work depends on shapes alone, so results do not vary between runs or GPUs.
+#include "fold.cuh"
+#include "walk.cuh"
+
+namespace {
+
+constexpr int VECTORS = 4;                // that a thread folds at once
+constexpr int64_t BUSY_THREADS = 1 << 18; // enough for a large GPU
+constexpr int64_t SPLIT_FOLDS = 4;        // the least work for a thread that is worth a split
+constexpr int MAX_OUTER_LANES = 8;        // each needs registers for its total
+
+template <class Walk> struct Strided {
+  const char *data;
+  Walk kept, reduced;
+};
+
+template <class Walk> struct ReduceArgs {
+  char *out;
+  void *partials; // by split, then by output
+  int team;       // a power of two
+  int splits;
+  unsigned split_blocks;
+  Rule rule;
+  Walk out_walk;
+  Strided<Walk> mask, self;
+};
+
+static_assert(sizeof(Partial<double>) == sizeof(Partial<int64_t>));
+
+// The masks and values of the vectors that a thread folds at once.
+struct Batch {
+  Vec keep[VECTORS]; // 0 or 1 in each byte
+  Vec values[VECTORS];
+};
+
+template <class Walk> struct Kernels {
+  void (*inner)(ReduceArgs<Walk>);
+  void (*outer)(ReduceArgs<Walk>);
+  void (*finish)(ReduceArgs<Walk>);
+};
+
+struct Division {
+  bool outer;
+  int team;
+  int64_t splits, split_blocks;
+};
+
+struct Walks {
+  tm_walk out, mask_kept, mask_reduced, self_kept, self_reduced;
+};
+
+} // namespace
+
+TM_SHARED constexpr int outer_lanes(int width) {
+  return VEC_BYTES / width < MAX_OUTER_LANES ? VEC_BYTES / width : MAX_OUTER_LANES;
+}
+
+template <class Elements, bool Sum, int Lanes>
+TM_DEVICE void fold_lanes(const Batch &batch, const Rule &rule, typename Elements::Term *terms) {
+  using Term = typename Elements::Term;
+#pragma unroll
+  for (int lane = 0; lane < Lanes; lane++) {
+    terms[lane] = identity<Term>(Sum);
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++) {
+      const Term term = Elements::term(lane_of<Elements::WIDTH>(batch.values[k], lane), rule);
+      if (lane_of<1>(batch.keep[k], lane).word[0]) {
+        terms[lane] = join(Sum, terms[lane], Sum ? term : mirrored(rule, term));
+      }
+    }
+  }
+}
+
+// The number of kept elements in each lane, a byte for each.
+TM_DEVICE Vec count_lanes(const Batch &batch) {
+  Vec counts = {};
+#pragma unroll
+  for (int k = 0; k < VECTORS; k++) {
+#pragma unroll
+    for (int i = 0; i < VEC_WORDS; i++) {
+      counts.word[i] += batch.keep[k].word[i];
+    }
+  }
+  return counts;
+}
+
+// Folds a batch into `Totals` totals: one for each lane, or one for all.
+template <class Elements, bool Sum, int Lanes, int Totals>
+TM_DEVICE void fold_values(const Batch &batch, const Rule &rule, typename Elements::Total *totals) {
+  typename Elements::Term terms[Lanes];
+  fold_lanes<Elements, Sum, Lanes>(batch, rule, terms);
+#pragma unroll
+  for (int lane = Lanes - 1; lane >= Totals; lane--) { // as a tree
+    const int parent = (lane - 1) / 2;
+    terms[parent] = join(Sum, terms[parent], terms[lane]);
+  }
+#pragma unroll
+  for (int lane = 0; lane < Totals; lane++) {
+    totals[lane] = join<typename Elements::Total>(Sum, totals[lane], terms[lane]);
+  }
+}
+
+template <class Elements, int Lanes, int Totals>
+TM_DEVICE void fold(const Batch &batch, const Rule &rule, typename Elements::Total *totals) {
+  if (is_sum(rule)) {
+    fold_values<Elements, true, Lanes, Totals>(batch, rule, totals);
+  } else {
+    fold_values<Elements, false, Lanes, Totals>(batch, rule, totals);
+  }
+}
+
+template <class Walk> TM_DEVICE typename Walk::Index split_of_block(const ReduceArgs<Walk> &args) {
+  return blockIdx.x / args.split_blocks;
+}
+
+// The first of the `THREADS / team` outputs, or vectors of outputs, that this block takes.
+template <class Walk>
+TM_DEVICE typename Walk::Index first_item_of_block(const ReduceArgs<Walk> &args) {
+  return typename Walk::Index{blockIdx.x % args.split_blocks} * (THREADS / args.team);
+}
+
+template <class Total, class Walk>
+TM_DEVICE void emit(const ReduceArgs<Walk> &args, typename Walk::Index output,
+                    const Partial<Total> &total) {
+  if (args.splits > 1) {
+    auto *partials = static_cast<Partial<Total> *>(args.partials);
+    partials[uint64_t{split_of_block(args)} * args.out_walk.numel + output] = total;
+  } else {
+    store_result(args.out + offset_of(args.out_walk, output), args.rule, total);
+  }
+}
+
+template <class Elements, class Walk>
+TM_DEVICE Partial<typename Elements::Total> fold_inner(const ReduceArgs<Walk> &args,
+                                                       typename Walk::Index output, int member) {
+  constexpr int LANES = VEC_BYTES / Elements::WIDTH;
+  using Total = typename Elements::Total;
+  const char *mask = args.mask.data + offset_of(args.mask.kept, output);
+  const char *self = args.self.data + offset_of(args.self.kept, output);
+  const auto spacing = static_cast<typename Walk::Index>(args.team) * LANES;
+  Partial<Total> own = {identity<Total>(is_sum(args.rule)), 0};
+  for (auto first = (split_of_block(args) * VECTORS * args.team + member) * LANES;
+       first < args.mask.reduced.numel; first += VECTORS * spacing * args.splits) {
+    Batch batch;
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++) {
+      batch.keep[k] = load_lanes<1, LANES>(args.mask.reduced, mask, first + k * spacing);
+    }
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++) {
+      batch.keep[k] = to_bools(batch.keep[k]);
+    }
+    if constexpr (Elements::HAS_VALUES) {
+#pragma unroll
+      for (int k = 0; k < VECTORS; k++) {
+        batch.values[k] =
+            union_of_words(batch.keep[k])
+                ? load_lanes<Elements::WIDTH>(args.self.reduced, self, first + k * spacing)
+                : Vec{};
+      }
+      fold<Elements, LANES, 1>(batch, args.rule, &own.value);
+    }
+    const Vec counts = count_lanes(batch);
+    const uint32_t bytes = counts.word[0] + counts.word[1] + counts.word[2] + counts.word[3];
+    own.kept += (bytes * 0x01010101U) >> 24; // their sum
+  }
+  return own;
+}
+
+template <class Elements, class Walk>
+TM_KERNEL reduce_inner(const __grid_constant__ ReduceArgs<Walk> args) {
+  using Total = typename Elements::Total;
+  const int member = thread_in_block() % args.team;
+  const auto output = first_item_of_block(args) + thread_in_block() / args.team;
+  const bool exists = output < args.out_walk.numel;
+  const Partial<Total> own = exists ? fold_inner<Elements>(args, output, member) : Partial<Total>{};
+  const Partial<Total> total = join_team(is_sum(args.rule), own, 1, args.team);
+  if (exists && member == 0) {
+    emit(args, output, total);
+  }
+}
+
+template <class Elements, int Lanes, class Walk>
+TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index output, int member,
+                          typename Elements::Total *totals, uint32_t *kept) {
+  const auto spacing = static_cast<typename Walk::Index>(args.team);
+  for (auto first = split_of_block(args) * VECTORS * spacing + member;
+       first < args.mask.reduced.numel; first += VECTORS * spacing * args.splits) {
+    Batch batch = {};
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++) {
+      if (first + k * spacing < args.mask.reduced.numel) {
+        const char *mask = args.mask.data + offset_of(args.mask.reduced, first + k * spacing);
+        batch.keep[k] = load_lanes<1, Lanes>(args.mask.kept, mask, output);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++) {
+      batch.keep[k] = to_bools(batch.keep[k]);
+    }
+    if constexpr (Elements::HAS_VALUES) {
+#pragma unroll
+      for (int k = 0; k < VECTORS; k++) {
+        if (union_of_words(batch.keep[k])) {
+          const char *self = args.self.data + offset_of(args.self.reduced, first + k * spacing);
+          batch.values[k] = load_lanes<Elements::WIDTH, Lanes>(args.self.kept, self, output);
+        }
+      }
+      fold<Elements, Lanes, Lanes>(batch, args.rule, totals);
+    }
+    const Vec counts = count_lanes(batch);
+#pragma unroll
+    for (int lane = 0; lane < Lanes; lane++) {
+      kept[lane] += lane_of<1>(counts, lane).word[0];
+    }
+  }
+}
+
+template <class Elements, class Walk>
+TM_KERNEL reduce_outer(const __grid_constant__ ReduceArgs<Walk> args) {
+  constexpr int LANES = outer_lanes(Elements::WIDTH);
+  using Total = typename Elements::Total;
+  const int columns = THREADS / args.team;
+  const int member = thread_in_block() / columns;
+  const auto first = (first_item_of_block(args) + thread_in_block() % columns) * LANES;
+  Total totals[LANES];
+  uint32_t kept[LANES] = {};
+#pragma unroll
+  for (int lane = 0; lane < LANES; lane++) {
+    totals[lane] = identity<Total>(is_sum(args.rule));
+  }
+  if (first < args.out_walk.numel) {
+    fold_outer<Elements, LANES>(args, first, member, totals, kept);
+  }
+#pragma unroll 1
+  for (auto output = first; output < first + LANES; output++) {
+    const Partial<Total> total =
+        join_team<Total>(is_sum(args.rule), {totals[0], kept[0]}, columns, THREADS);
+    if (output < args.out_walk.numel && member == 0) {
+      emit(args, output, total);
+    }
+#pragma unroll
+    for (int lane = 1; lane < LANES; lane++) { // keeps them in registers in a rolled loop
+      totals[lane - 1] = totals[lane];
+      kept[lane - 1] = kept[lane];
+    }
+  }
+}
+
+template <class Total, class Walk> TM_KERNEL finish(const __grid_constant__ ReduceArgs<Walk> args) {
+  const bool sum = is_sum(args.rule);
+  const auto *partials = static_cast<const Partial<Total> *>(args.partials);
+  const uint64_t outputs = args.out_walk.numel;
+  const int member = thread_in_block() % args.team;
+  const auto output = first_item_of_block(args) + thread_in_block() / args.team;
+  Partial<Total> own = {identity<Total>(sum), 0};
+  for (int split = member; output < outputs && split < args.splits; split += args.team) {
+    own = join(sum, own, partials[split * outputs + output]);
+  }
+  own = join_team(sum, own, 1, args.team);
+  if (output < outputs && member == 0) {
+    store_result(args.out + offset_of(args.out_walk, output), args.rule, own);
+  }
+}
+
+template <class Elements, class Walk> static Kernels<Walk> kernels_of() {
+  return {reduce_inner<Elements, Walk>, reduce_outer<Elements, Walk>,
+          finish<typename Elements::Total, Walk>};
+}
+
+template <class Walk> static Kernels<Walk> kernels_for(const tm_reduction &plan) {
+  if (plan.op >= TM_COUNT) {
+    return kernels_of<NoElements, Walk>();
+  }
+  switch (plan.dtype) {
+  case TM_FLOAT16:
+    return kernels_of<RealElements<TM_FLOAT16>, Walk>();
+  case TM_BFLOAT16:
+    return kernels_of<RealElements<TM_BFLOAT16>, Walk>();
+  case TM_FLOAT32:
+    return kernels_of<RealElements<TM_FLOAT32>, Walk>();
+  case TM_FLOAT64:
+    return kernels_of<RealElements<TM_FLOAT64>, Walk>();
+  default:
+    const Kernels<Walk> by_width[] = {
+        kernels_of<IntegerElements<1>, Walk>(), kernels_of<IntegerElements<2>, Walk>(),
+        kernels_of<IntegerElements<4>, Walk>(), kernels_of<IntegerElements<8>, Walk>()};
+    return by_width[width_slot(plan.kept.operand[TM_SELF].width)];
+  }
+}
+
+static Rule rule_of(const tm_reduction &plan) {
+  const int out_width = plan.kept.operand[TM_OUT].width;
+  const bool is_signed = plan.dtype == TM_INT8 || plan.dtype == TM_INT16 || plan.dtype == TM_INT32;
+  return {plan.op,
+          plan.dtype,
+          out_width,
+          is_signed ? 1U << (8 * plan.kept.operand[TM_SELF].width - 1) : 0,
+          plan.reduced.numel,
+          plan.multiplicity,
+          plan.op >= TM_COUNT ? Vec{} : repeat_value(plan.empty, out_width)};
+}
+
+// The operand whose layout the kernels follow.
+static int leader_of(const tm_reduction &plan) {
+  return plan.op >= TM_COUNT ? int{TM_MASK} : int{TM_SELF};
+}
+
+static bool is_outer(const tm_reduction &plan, int width) {
+  const int leader = leader_of(plan);
+  const int64_t kept_stride = plan.kept.operand[leader].stride[0];
+  const int64_t reduced_stride = plan.reduced.operand[leader].stride[0];
+  const bool kept_is_closer =
+      kept_stride != 0 && (reduced_stride == 0 || kept_stride < reduced_stride);
+  return plan.reduced.numel < VEC_BYTES / width ||
+         (kept_is_closer && plan.kept.size[0] >= outer_lanes(width));
+}
+
+// The smallest power of two that reaches `wanted`, up to `most`.
+static int team_of(int64_t wanted, int most) {
+  int team = 1;
+  while (team < wanted && team < most) {
+    team *= 2;
+  }
+  return team;
+}
+
+static Division divide_work(const tm_reduction &plan) {
+  const int width = plan.kept.operand[leader_of(plan)].width;
+  const bool outer = is_outer(plan, width);
+  const int64_t items = divide_up(plan.kept.numel, outer ? outer_lanes(width) : 1);
+  const int64_t steps = divide_up(plan.reduced.numel, outer ? 1 : VEC_BYTES / width);
+  const int64_t folds = divide_up(steps, VECTORS);
+
+  // A warp's threads must read neighbouring vectors: inner ones are a team, and outer ones are not.
+  const int wanted = static_cast<int>(divide_up(BUSY_THREADS, items));
+  const int team = outer ? team_of(wanted, team_of(folds, THREADS / team_of(items, WARP)))
+                         : team_of(wanted > WARP ? wanted : WARP, team_of(folds, THREADS));
+  const int worthwhile = clamped(folds / (team * SPLIT_FOLDS), wanted / team);
+  const int64_t needed = divide_up(steps, INT32_MAX); // for a thread's count to fit in 32 bits
+  return {outer, team, worthwhile > needed ? worthwhile : needed, divide_up(items, THREADS / team)};
+}
+
+template <class Walk>
+static tm_status launch_reduce(tm_context *context, const tm_reduction &plan, const Walks &walks) {
+  const Kernels<Walk> kernels = kernels_for<Walk>(plan);
+  const Division work = divide_work(plan);
+  ReduceArgs<Walk> args = {walks.out.data,
+                           nullptr,
+                           work.team,
+                           static_cast<int>(work.splits),
+                           static_cast<unsigned>(work.split_blocks),
+                           rule_of(plan),
+                           Walk(walks.out),
+                           {walks.mask_kept.data, Walk(walks.mask_kept), Walk(walks.mask_reduced)},
+                           {walks.self_kept.data, Walk(walks.self_kept), Walk(walks.self_reduced)}};
+  const auto kernel = work.outer ? kernels.outer : kernels.inner;
+  if (work.splits == 1) {
+    return launch(context, kernel, work.split_blocks, args);
+  }
+  const int64_t partials = work.splits * plan.kept.numel;
+  TM_TRY(take_scratch(context, partials * int64_t{sizeof(Partial<double>)}, &args.partials));
+  TM_TRY(launch(context, kernel, work.splits * work.split_blocks, args));
+  args.team = team_of(divide_up(work.splits, VECTORS), THREADS);
+  args.split_blocks = static_cast<unsigned>(divide_up(plan.kept.numel, THREADS / args.team));
+  return launch(context, kernels.finish, args.split_blocks, args);
+}
+
+tm_status tm_cuda_reduce(tm_context *context, const tm_reduction *plan) {
+  const int leader = leader_of(*plan);
+  const Walks walks = {walk_of(plan->kept, TM_OUT), walk_of(plan->kept, TM_MASK),
+                       walk_of(plan->reduced, TM_MASK), walk_of(plan->kept, leader),
+                       walk_of(plan->reduced, leader)};
+  return all_narrow(walks.out, walks.mask_kept, walks.mask_reduced, walks.self_kept,
+                    walks.self_reduced)
+             ? launch_reduce<NarrowWalk>(context, *plan, walks)
+             : launch_reduce<WideWalk>(context, *plan, walks);
+}

@@ -1,0 +1,140 @@
+// The passes over a mask alone: its values, its bits, its counts and the check of their total.
+#include "mask_index.cuh"
+
+#include <stdio.h>
+
+namespace {
+
+template <class Walk> struct MaskArgs {
+  const char *mask;
+  Walk walk;
+};
+
+struct Tally {
+  int64_t groups;
+  int64_t *before_group;
+  int64_t multiplicity, offered;
+  tm_check check;
+  int64_t *count; // may be null
+};
+
+template <class Walk> struct ScanArgs {
+  Tally tally;
+  MaskIndex<Walk> index;
+};
+
+} // namespace
+
+template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk> args) {
+  const Vec bytes = load_lanes<1>(args.walk, args.mask, vector_start<Walk, VEC_BYTES, 1>(0));
+  if (__syncthreads_or((union_of_words(bytes) & 0xfefefefeU) != 0) && thread_in_block() == 0) {
+    TM_DEVICE_FAIL("a uint8 mask may hold only 0 and 1");
+  }
+}
+
+// For one thread. The kernel that moves the data starts only if this passes.
+TM_DEVICE void conclude(const Tally &args, int64_t total) {
+  args.before_group[args.groups] = total;
+  const int64_t count = total * args.multiplicity;
+  if (!tm_count_fits(args.check, count, args.offered)) {
+    printf("torchmask: mask selects %lld and %lld are on offer\n", static_cast<long long>(count),
+           static_cast<long long>(args.offered));
+    if (args.check == TM_CHECK_EXACT) {
+      TM_DEVICE_FAIL("mask selects another number than is on offer, and check is exact");
+    }
+    TM_DEVICE_FAIL("mask selects more than is on offer");
+  }
+  if (args.count) {
+    *args.count = count;
+  }
+}
+
+// A block for each group. With several groups, `before_group` is left holding their own counts.
+template <class Walk> TM_KERNEL scan_groups(const __grid_constant__ ScanArgs<Walk> args) {
+  __shared__ int tile_counts[GROUP];
+  const MaskIndex<Walk> &index = args.index;
+  const auto first_tile = typename Walk::Index{blockIdx.x} * GROUP;
+  const int lane = thread_in_warp();
+#pragma unroll 1
+  for (int tile = warp_in_block(); tile < GROUP; tile += WARPS) {
+    const uint32_t word = mask_word(index, (first_tile + tile) * TILE, TILE, false);
+    const auto slot = (first_tile + tile) * WARP + lane;
+    if (index.bits && slot * WORD < index.walk.numel) {
+      index.bits[slot] = word;
+    }
+    const int count = warp_sum(__popc(word));
+    if (lane == 0) {
+      tile_counts[tile] = count;
+    }
+  }
+  __syncthreads();
+  if (warp_in_block() != 0) {
+    return;
+  }
+  const int through = warp_running_sum(tile_counts[lane]);
+  if ((first_tile + lane) * TILE < index.walk.numel) {
+    index.before_tile[first_tile + lane] = static_cast<uint16_t>(through - tile_counts[lane]);
+  }
+  if (lane == WARP - 1) {
+    index.before_group[block_in_grid()] = index.groups == 1 ? 0 : through;
+    if (index.groups == 1) {
+      conclude(args.tally, through);
+    }
+  }
+}
+
+// One block turns the groups' counts into the sums before them.
+TM_KERNEL sum_groups(const __grid_constant__ Tally args) {
+  __shared__ int64_t warp_totals[WARPS];
+  const int64_t share = divide_up(args.groups, THREADS);
+  const int64_t first = thread_in_block() * share;
+  const int owned = clamped(args.groups - first, static_cast<int>(share));
+  int64_t *const counts = args.before_group;
+  int64_t own = 0;
+  for (int i = 0; i < owned; i++) {
+    own += counts[first + i];
+  }
+  int64_t before = warp_running_sum(own) - own;
+  if (thread_in_warp() == WARP - 1) {
+    warp_totals[warp_in_block()] = before + own;
+  }
+  __syncthreads();
+  for (int warp = 0; warp < warp_in_block(); warp++) {
+    before += warp_totals[warp];
+  }
+  for (int i = 0; i < owned; i++) {
+    const int64_t count = counts[first + i];
+    counts[first + i] = before;
+    before += count;
+  }
+  if (thread_in_block() == THREADS - 1) {
+    conclude(args, before);
+  }
+}
+
+tm_status tm_cuda_check_mask(tm_context *context, const tm_walk *mask, int64_t numel) {
+  const int64_t blocks = blocks_for(numel, VEC_BYTES);
+  return all_narrow(*mask)
+             ? launch(context, check_mask<NarrowWalk>, blocks, {mask->data, NarrowWalk(*mask)})
+             : launch(context, check_mask<WideWalk>, blocks, {mask->data, WideWalk(*mask)});
+}
+
+tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report) {
+  plan->tile = TILE;
+  plan->tiles = divide_up(plan->positions, TILE);
+  const int64_t bit_bytes = plan->mask_repeats ? 0 : divide_up(plan->positions, WORD) * 4;
+  TM_TRY(take_scratch(context, count_bytes(*plan) + bit_bytes, &plan->tile_counts));
+  uint64_t *const bits = reinterpret_cast<uint64_t *>(plan->tile_counts) + count_bytes(*plan) / 8;
+  plan->bits = plan->mask_repeats ? nullptr : bits;
+
+  const int64_t groups = group_count(*plan);
+  // A caller that wants the count first will offer exactly that many rows.
+  const tm_check check = report ? TM_CHECK_NONE : plan->check;
+  const Tally tally = {groups, plan->tile_counts, plan->multiplicity, plan->offered,
+                       check,  plan->count};
+  TM_TRY(all_narrow(plan->mask) ? launch(context, scan_groups<NarrowWalk>, groups,
+                                         {tally, mask_index_of<NarrowWalk>(*plan)})
+                                : launch(context, scan_groups<WideWalk>, groups,
+                                         {tally, mask_index_of<WideWalk>(*plan)}));
+  return groups == 1 ? TM_OK : launch(context, sum_groups, 1, tally);
+}
