@@ -12,7 +12,11 @@
 // Given no second bound, ptxas spills registers to fit more blocks.
 #define TM_KERNEL static __global__ __launch_bounds__(THREADS, 2) void
 
-// Unlike assert, this survives NDEBUG.
+// Unlike assert, this survives NDEBUG, under which libc does not declare the function.
+#ifdef __CUDACC__
+extern "C" __host__ __device__ void __assert_fail(const char *message, const char *file,
+                                                  unsigned line, const char *function) noexcept;
+#endif
 #define TM_DEVICE_FAIL(message) __assert_fail("torchmask: " message, __FILE__, __LINE__, __func__)
 
 // The members of tm_backend.
