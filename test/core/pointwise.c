@@ -1,0 +1,138 @@
+// where, bool algebra and normalize.
+#include "harness.h"
+
+#include <math.h>
+#include <string.h>
+
+static tensor *new_output(const scenario *given, const extents *shape, tm_dtype dtype, int width) {
+  return new_tensor(shape, dtype, width, input_layout(given) == CONTIGUOUS ? CONTIGUOUS : DISJOINT);
+}
+
+static extents input_shape(const scenario *given) {
+  return given->plain || one_in(2) ? given->shape : broadcastable(&given->shape);
+}
+
+static tensor *new_condition(const scenario *given) {
+  const extents shape = one_in(30) ? (extents){0} : input_shape(given);
+  tensor *mask = new_mask(&shape, input_layout(given));
+  mask->view.on_host |= shape.ndim == 0 && one_in(2);
+  return mask;
+}
+
+static tensor *new_branch(const scenario *given) {
+  const extents shape = one_in(4) ? (extents){0} : input_shape(given);
+  return shape.ndim == 0 && one_in(2)
+             ? new_host_tensor(&shape, TM_OPAQUE, given->width)
+             : new_tensor(&shape, TM_OPAQUE, given->width, input_layout(given));
+}
+
+void check_where(const scenario *given) {
+  const extents *shape = &given->shape;
+  const tensor *out = new_output(given, shape, TM_OPAQUE, given->width);
+  const tensor *mask = new_condition(given);
+  const tensor *if_set = one_in(8) ? out : new_branch(given);
+  const tensor *if_clear = one_in(3) ? out : new_branch(given);
+  SUCCEEDS(tm_where(begin_call(), &out->view, &mask->view, &if_set->view, &if_clear->view));
+  EXPECT(scratch_bytes == 0);
+  for (int64_t i = 0, end = numel(shape); i < end; i++) {
+    const tensor *taken = *modelled(mask, shape, i) ? if_set : if_clear;
+    memmove(modelled(out, shape, i), modelled(taken, shape, i), (size_t)given->width);
+  }
+}
+
+void check_bool_algebra(const scenario *given) {
+  const extents *shape = &given->shape;
+  const tensor *out = new_output(given, shape, TM_BOOL, 1);
+  const tensor *self = new_condition(given);
+  const tensor *other = new_condition(given);
+  const bool negate = one_in(3);
+  const tm_bool_op op = one_in(2) ? TM_OR : TM_AND;
+  SUCCEEDS(negate ? tm_bool_not(begin_call(), &out->view, &self->view)
+                  : tm_bool_binary(begin_call(), &out->view, &self->view, &other->view, op));
+  for (int64_t i = 0, end = numel(shape); i < end; i++) {
+    const bool a = *modelled(self, shape, i) != 0;
+    const bool b = *modelled(other, shape, i) != 0;
+    const bool combined = op == TM_OR ? a || b : a && b;
+    *modelled(out, shape, i) = (char)(negate ? !a : combined);
+  }
+}
+
+// The scenario's shape as [..., C, H, W].
+static extents image_shape(const scenario *given) {
+  static const int64_t CHANNELS[] = {1, 2, 3, 3, 3, 4, 5};
+  if (given->shape.ndim >= 3) {
+    return given->shape;
+  }
+  const int64_t pixels = numel(&given->shape);
+  if (given->shape.ndim == 2 && one_in(2)) {
+    return (extents){3, {given->shape.size[0], 1, given->shape.size[1]}};
+  }
+  return (extents){4, {1 + (pixels < 1000), pixels < 10000 ? PICK(CHANNELS) : 1, 1, pixels}};
+}
+
+static void interleave_channels(tensor *image) {
+  const int64_t *size = image->shape.size + image->shape.ndim - 3;
+  int64_t *stride = image->strides + image->shape.ndim - 3;
+  stride[0] = 1;
+  stride[1] = size[0] * size[2];
+  stride[2] = size[0];
+}
+
+static tensor *new_image(const scenario *given, const extents *shape, tm_dtype dtype) {
+  const bool dense = given->plain || !one_in(3);
+  tensor *image = new_tensor(shape, dtype, dtype_width(dtype), dense ? CONTIGUOUS : DISJOINT);
+  if (dense && one_in(2)) {
+    interleave_channels(image);
+  }
+  return image;
+}
+
+static double random_real(double low, double high) {
+  return low + (high - low) * ldexp((double)(random_bits() >> 11), -53);
+}
+
+static tensor *new_statistic(int64_t channels, tm_dtype dtype, double low) {
+  tensor *values = new_array(one_in(5) ? 1 : channels, dtype, dtype_width(dtype));
+  values->view.on_host |= one_in(2);
+  for (int64_t c = 0; c < values->shape.size[0]; c++) {
+    write_real(actual(values, &values->shape, c), dtype, random_real(low, 2));
+  }
+  return values;
+}
+
+static double statistic(const tensor *values, int64_t channel) {
+  return read_real(modelled(values, &values->shape, channel % values->shape.size[0]),
+                   values->view.dtype);
+}
+
+void check_normalize(const scenario *given) {
+  static const tm_dtype OUTS[] = {TM_FLOAT16, TM_BFLOAT16, TM_FLOAT32, TM_FLOAT32, TM_FLOAT64};
+  static const double SCALES[] = {1, 1, 1 / 255.0, -3.7};
+  const extents shape = image_shape(given);
+  const int64_t channels = shape.size[shape.ndim - 3];
+  const int64_t plane = shape.size[shape.ndim - 2] * shape.size[shape.ndim - 1];
+  const tensor *out = new_image(given, &shape, PICK(OUTS));
+  const tensor *image =
+      one_in(5) ? out : new_image(given, &shape, one_in(3) ? TM_UINT8 : PICK(OUTS));
+  const tm_dtype from = image->view.dtype;
+  const tm_dtype to = out->view.dtype;
+  // Otherwise the image keeps its random bits, with their NaNs, infinities and subnormals.
+  for (int64_t i = 0, end = from != TM_UINT8 && one_in(2) ? numel(&shape) : 0; i < end; i++) {
+    write_real(actual(image, &shape, i), from, random_real(-4, 4));
+  }
+  const tm_dtype compute = from == TM_FLOAT64 || to == TM_FLOAT64 ? TM_FLOAT64 : TM_FLOAT32;
+  const tensor *mean = new_statistic(channels, compute, -2);
+  const tensor *std = new_statistic(channels, compute, 0.01);
+  const double scale = PICK(SCALES);
+
+  SUCCEEDS(tm_normalize(begin_call(), &out->view, &image->view, &mean->view, &std->view, scale));
+  for (int64_t i = 0, end = numel(&shape); i < end; i++) {
+    const double x = read_real(modelled(image, &shape, i), from);
+    const double m = statistic(mean, i / plane % channels);
+    const double s = statistic(std, i / plane % channels);
+    const double result = compute == TM_FLOAT64
+                              ? (x * scale - m) / s
+                              : (double)(((float)x * (float)scale - (float)m) / (float)s);
+    model_real(modelled(out, &shape, i), actual(out, &shape, i), to, result);
+  }
+}
