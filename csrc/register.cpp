@@ -5,7 +5,7 @@
 #include "autograd.h"
 #include "shim/kernels.h"
 
-#include <mutex>
+#include <c10/util/CallOnce.h>
 
 namespace torchmask {
 namespace {
@@ -46,7 +46,7 @@ public:
   explicit Target(const std::string &name) : name_("torchmask::" + name) {}
 
   void call(Stack *stack) {
-    std::call_once(found_, [&] {
+    c10::call_once(found_, [&] {
       handle_ = c10::Dispatcher::singleton().findSchema(torch::jit::parseName(name_));
     });
     handle_.value().callBoxed(stack); // NOLINT(bugprone-unchecked-optional-access)
@@ -54,7 +54,7 @@ public:
 
 private:
   std::string name_;
-  std::once_flag found_;
+  c10::once_flag found_;
   std::optional<c10::OperatorHandle> handle_;
 };
 

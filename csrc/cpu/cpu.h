@@ -118,10 +118,16 @@ TM_INLINE void tm_place_next(tm_place *place, const tm_nest *nest, int first) {
   }
 }
 
-// Selections go through the mask in blocks of this many positions.
-enum { TM_BLOCK = 4096, TM_BLOCK_WORDS = TM_BLOCK / 64 };
+enum {
+  TM_TILE_BYTES = 256 * 1024, // of rows in a selection's task, and so the most positions in one
+  TM_BLOCK = 4096,            // positions whose data stays in the first-level cache
+  TM_BLOCK_WORDS = TM_BLOCK / 64,
+};
 
-// The bits of `n` positions of a mask, at most a block, from `first` on. Returns how many are set.
+// The bits of `n` positions of a mask, from `first` on. Returns how many are set.
 int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n);
+
+// Stores `element` wherever the mask of a blend's nest is set, and touches nothing else of out.
+void tm_fill_set_elements(tm_context *context, const tm_nest *nest, const void *element);
 
 #endif

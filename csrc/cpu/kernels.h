@@ -80,6 +80,8 @@ typedef struct {
   // `base`, which may be `spread`, gives the elements at clear bits.
   int64_t (*expand[TM_WIDTHS])(char *spread, const char *base, const char *packed,
                                const uint64_t *bits, int64_t n, int64_t room);
+  // Copies at least 64 bytes, and on the way asks the cache for as many from `later`.
+  void (*copy_and_prefetch)(char *to, const char *from, int64_t bytes, const char *later);
 } tm_select_kernels;
 
 // An input of an elementwise kernel: `n` elements, or, if uniform, one.

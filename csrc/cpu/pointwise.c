@@ -23,7 +23,28 @@ static void blend_run(const void *options, char *out, const tm_run *in, int64_t 
   }
 }
 
+// Whether this is masked_fill_ on elements with gaps between them. Those would have to be gathered
+// and scattered, where storing to the set ones is enough.
+static bool fills_scattered_elements(const tm_nest *nest) {
+  const tm_operand *out = &nest->operand[TM_OUT];
+  if (nest->operand[TM_IF_CLEAR].data != out->data || !nest->operand[TM_MASK].data) {
+    return false;
+  }
+  for (int d = 0; d < nest->ndim; d++) {
+    if (nest->operand[TM_IF_SET].stride[d] != 0) {
+      return false;
+    }
+  }
+  const int64_t row_bytes = nest->size[0] * out->width;
+  return out->stride[0] != out->width ||
+         (nest->ndim > 1 && row_bytes < 64 && out->stride[1] != row_bytes);
+}
+
 tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan) {
+  if (!plan->to_bool && fills_scattered_elements(&plan->nest)) {
+    tm_fill_set_elements(context, &plan->nest, tm_start_of(&plan->nest.operand[TM_IF_SET]));
+    return TM_OK;
+  }
   const tm_elementwise what = {blend_run, plan, 0};
   tm_run_elementwise(context, &plan->nest, &what);
   return TM_OK;

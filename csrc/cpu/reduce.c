@@ -3,6 +3,7 @@
 #include "../half.h"
 #include "../layout.h"
 #include "cpu.h"
+#include "kernels/scalar.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -150,8 +151,8 @@ static bool flush_counts(const job *work, results into, uint8_t *counts, int64_t
   for (int64_t i = 0; i < n; i++) {
     const uint8_t set = (uint8_t)(counts[i] + whole_rows);
     into.counts[i] += count_clear ? (uint8_t)(rows - set) : set;
+    counts[i] = 0;
   }
-  memset(counts, 0, LANES);
   int64_t decided = 0;
   while (work->stops_early && decided < n && into.counts[decided] > 0) {
     decided++;
@@ -159,57 +160,97 @@ static bool flush_counts(const job *work, results into, uint8_t *counts, int64_t
   return decided == n;
 }
 
-// Folds positions [first, last) of `n` outputs, each in its own lane.
-static void reduce_down(const job *work, results into, const int64_t *start, int64_t n,
-                        int64_t first, int64_t last) {
+// Where one reduced position starts, for a strip of outputs.
+typedef struct {
+  const char *mask;
+  int64_t self;
+} row;
+
+static void prefetch(const char *data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(data + at);
+  }
+}
+
+// Folds some rows into `n` outputs, each in its own lane, and counts their mask bytes by lane.
+static void fold_rows(const job *work, results into, uint8_t *counts, const row *rows, int length,
+                      int64_t n) {
+  const tm_operand *self = &work->kept.operand[TM_SELF];
   const int64_t mask_stride = work->kept.operand[TM_MASK].stride[0];
-  const int64_t self_stride = work->kept.operand[TM_SELF].stride[0];
-  const bool rounds = work->plan->op <= TM_MEAN && work->lane_type != TM_LANE_INTEGER;
+  const int depth =
+      work->plan->op <= TM_MEAN && work->lane_type != TM_LANE_INTEGER ? SUM_DEPTH : length;
   buffers room;
   _Alignas(64) char lanes[LANES * 8];
-  _Alignas(64) uint8_t counts[LANES] = {0};
-  int rows = 0;       // since the counts were flushed
-  int whole_rows = 0; // of those, the ones kept in every lane, which are not counted by lane
-  int folded = 0;     // since the lanes were flushed
-  tm_place place;
-  tm_place_seek(&place, &work->reduced, 0, first);
-  for (int64_t at = first; at < last; at++, tm_place_next(&place, &work->reduced, 0)) {
-    const char *row = work->kept.operand[TM_MASK].data + start[TM_MASK] + place.offset[TM_MASK];
+  for (int i = 0; i < length; i++) {
+    // Rows are too short, or too far apart, for the hardware to see the next one coming.
+    if (i + 1 < length && work->fold && self->stride[0] == self->width) {
+      prefetch(self->data + rows[i + 1].self, n * self->width);
+      prefetch(rows[i + 1].mask, mask_stride == 1 ? n : 0);
+    }
     const uint8_t *mask = NULL;
     if (mask_stride != 0) {
-      mask = (const uint8_t *)contiguous(room.mask, row, mask_stride, 1, n);
+      mask = (const uint8_t *)contiguous(room.mask, rows[i].mask, mask_stride, 1, n);
       tm_kernels->reduce->count_down(counts, mask, n);
-    } else {
-      whole_rows += *row != 0;
     }
-    if (work->fold && (mask || *row)) {
-      if (folded++ == 0) {
-        work->fold->reset(lanes, n);
-      }
-      const int64_t offset = start[TM_SELF] + place.offset[TM_SELF];
-      work->fold->down(lanes, lane_values(work, &room, offset, self_stride, n), mask, n);
+    if (!work->fold) {
+      continue;
     }
-    if (folded > 0 && (folded == (rounds ? SUM_DEPTH : COUNT_DEPTH) || at + 1 == last)) {
+    if (i % depth == 0) {
+      work->fold->reset(lanes, n);
+    }
+    work->fold->down(lanes, lane_values(work, &room, rows[i].self, self->stride[0], n), mask, n);
+    if ((i + 1) % depth == 0 || i + 1 == length) {
       work->fold->flush(into.totals, into.errors, lanes, n);
-      folded = 0;
-    }
-    if (++rows == COUNT_DEPTH || at + 1 == last) {
-      if (flush_counts(work, into, counts, n, rows, whole_rows)) {
-        return;
-      }
-      rows = whole_rows = 0;
     }
   }
 }
 
-TM_INLINE void store_real(char *out, double value, tm_dtype dtype) {
-  if (dtype == TM_FLOAT64) {
-    *(tm_f64 *)out = value;
-  } else if (dtype == TM_FLOAT32) {
-    *(tm_f32 *)out = (float)value;
-  } else {
-    const float narrow = tm_narrow_for_half(value);
-    *(tm_u16 *)out = dtype == TM_FLOAT16 ? tm_to_float16(narrow) : tm_to_bfloat16(narrow);
+// Folds positions [first, last) of `n` outputs. A row that the mask drops as a whole is not read.
+static void reduce_down(const job *work, results into, const int64_t *start, int64_t n,
+                        int64_t first, int64_t last) {
+  const tm_operand *mask = &work->kept.operand[TM_MASK];
+  const bool by_lane = mask->stride[0] != 0;
+  _Alignas(64) uint8_t counts[LANES];
+  memset(counts, 0, (size_t)tm_min(tm_max(n, 0), LANES));
+  tm_place place;
+  tm_place_seek(&place, &work->reduced, 0, first);
+  for (int64_t at = first; at < last; at += COUNT_DEPTH) {
+    const int visited = (int)tm_min(COUNT_DEPTH, last - at);
+    row rows[COUNT_DEPTH];
+    int kept = 0;
+    for (int i = 0; i < visited; i++, tm_place_next(&place, &work->reduced, 0)) {
+      rows[kept] = (row){mask->data + start[TM_MASK] + place.offset[TM_MASK],
+                         start[TM_SELF] + place.offset[TM_SELF]};
+      kept += by_lane || *rows[kept].mask;
+    }
+    fold_rows(work, into, counts, rows, kept, n);
+    if (flush_counts(work, into, counts, n, visited, by_lane ? 0 : kept)) {
+      return;
+    }
+  }
+}
+
+// Without a branch on the data, since outputs with nothing kept may come at random.
+TM_INLINE void store_reals(const tm_reduction *plan, char *restrict out, int64_t stride,
+                           results from, int64_t n, tm_dtype dtype, int width) {
+  const bool mean = plan->op == TM_MEAN;
+  const tm_value empty = plan->empty;
+  for (int64_t i = 0; i < n; i++) {
+    double value = from.totals[i].real;
+    if (dtype == TM_FLOAT64 && from.errors[i] != 0 && isfinite(value)) {
+      value += from.errors[i];
+    }
+    value = mean ? value / (double)from.counts[i] : value;
+    char element[8];
+    if (dtype == TM_FLOAT64) {
+      *(tm_f64 *)element = value;
+    } else if (dtype == TM_FLOAT32) {
+      *(tm_f32 *)element = (float)value;
+    } else {
+      *(tm_u16 *)element =
+          dtype == TM_FLOAT16 ? tm_to_float16((float)value) : tm_to_bfloat16((float)value);
+    }
+    tm_pick(out + i * stride, from.counts[i] != 0, element, (const char *)&empty, width);
   }
 }
 
@@ -229,23 +270,22 @@ static void store_counts(const job *work, char *out, const int64_t *counts, int6
 }
 
 static void store(const job *work, char *out, results from, int64_t n) {
-  if (!work->fold) {
-    store_counts(work, out, from.counts, n);
-    return;
-  }
   const tm_reduction *plan = work->plan;
   const tm_operand *result = &work->kept.operand[TM_OUT];
-  for (int64_t i = 0; i < n; i++, out += result->stride[0]) {
-    if (from.counts[i] == 0) {
-      tm_copy_short(out, (const char *)&plan->empty, result->width);
-    } else if (work->lane_type == TM_LANE_INTEGER) { // little-endian, so the low bytes come first
-      tm_copy_short(out, (const char *)&from.totals[i], result->width);
-    } else {
-      double value = from.totals[i].real;
-      if (from.errors[i] != 0 && isfinite(value)) {
-        value += from.errors[i];
-      }
-      store_real(out, plan->op == TM_MEAN ? value / (double)from.counts[i] : value, plan->dtype);
+  const int64_t stride = result->stride[0];
+  if (!work->fold) {
+    store_counts(work, out, from.counts, n);
+  } else if (plan->dtype == TM_FLOAT64) {
+    store_reals(plan, out, stride, from, n, TM_FLOAT64, 8);
+  } else if (plan->dtype == TM_FLOAT32) {
+    store_reals(plan, out, stride, from, n, TM_FLOAT32, 4);
+  } else if (tm_is_floating(plan->dtype)) {
+    store_reals(plan, out, stride, from, n, plan->dtype == TM_FLOAT16 ? TM_FLOAT16 : TM_BFLOAT16,
+                2);
+  } else {
+    for (int64_t i = 0; i < n; i++) { // little-endian, so the low bytes of a total come first
+      const void *value = from.counts[i] ? (const void *)&from.totals[i] : &plan->empty;
+      tm_copy_short(out + i * stride, value, result->width);
     }
   }
 }

@@ -2,7 +2,10 @@
 #include "../layout.h"
 #include "cpu.h"
 
-enum { TILE_BYTES = 128 * 1024 };
+enum {
+  // A transposed mask is gathered fastest many rows at a time.
+  GATHER_POSITIONS = 64 * 1024,
+};
 
 tm_status tm_cpu_check_mask(tm_context *context, const tm_walk *mask, int64_t numel) {
   tm_cursor cursor;
@@ -22,11 +25,7 @@ tm_status tm_cpu_check_mask(tm_context *context, const tm_walk *mask, int64_t nu
                                 "a uint8 mask may hold only 0 and 1, but holds %d", highest);
 }
 
-int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n) {
-  if (tm_walk_is_dense(mask, 1)) {
-    return tm_kernels->select->to_bits(bits, (const uint8_t *)mask->data + first, n);
-  }
-  char bytes[TM_BLOCK + TM_GATHER_SLACK];
+static void gather_mask(char *bytes, const tm_walk *mask, int64_t first, int64_t n) {
   tm_cursor cursor;
   for (int64_t done = 0; done < n;) {
     tm_cursor_seek(&cursor, mask, first + done);
@@ -42,26 +41,37 @@ int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t
     tm_kernels->gather(bytes + done, &part);
     done += part.columns * part.rows;
   }
-  return tm_kernels->select->to_bits(bits, (const uint8_t *)bytes, n);
+}
+
+int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n) {
+  if (tm_walk_is_dense(mask, 1)) {
+    return tm_kernels->select->to_bits(bits, (const uint8_t *)mask->data + first, n);
+  }
+  _Alignas(64) char bytes[GATHER_POSITIONS + TM_GATHER_SLACK];
+  const int64_t step = mask->stride[0] > 1 ? GATHER_POSITIONS : TM_BLOCK;
+  int64_t count = 0;
+  for (int64_t done = 0; done < n; done += step) {
+    const int64_t part = tm_min(step, n - done);
+    gather_mask(bytes, mask, first + done, part);
+    count += tm_kernels->select->to_bits(bits + done / 64, (const uint8_t *)bytes, part);
+  }
+  return count;
 }
 
 static void count_tiles(int64_t begin, int64_t end, void *job) {
   const tm_selection *plan = job;
-  uint64_t unkept[TM_BLOCK_WORDS];
+  uint64_t unkept[TM_TILE_BYTES / 64];
   for (int64_t tile = begin; tile < end; tile++) {
-    const int64_t last = tm_min((tile + 1) * plan->tile, plan->positions);
-    int64_t count = 0;
-    for (int64_t first = tile * plan->tile; first < last; first += TM_BLOCK) {
-      count += tm_load_bits(plan->bits ? plan->bits + first / 64 : unkept, &plan->mask, first,
-                            tm_min(TM_BLOCK, last - first));
-    }
-    plan->tile_counts[tile + 1] = count;
+    const int64_t first = tile * plan->tile;
+    plan->tile_counts[tile + 1] =
+        tm_load_bits(plan->bits ? plan->bits + first / 64 : unkept, &plan->mask, first,
+                     tm_min(plan->tile, plan->positions - first));
   }
 }
 
 // Afterwards tile_counts[t] is the number of set positions before tile t, for t up to `tiles`.
 tm_status tm_cpu_scan(tm_context *context, tm_selection *plan, bool report) {
-  plan->tile = tm_max(TILE_BYTES / tm_max(plan->row_bytes, 1) / 64, 1) * 64;
+  plan->tile = tm_max(TM_TILE_BYTES / tm_max(plan->row_bytes, 1) / 64, 1) * 64;
   plan->tiles = tm_ceil_div(plan->positions, plan->tile);
   const int64_t words = plan->mask_repeats ? 0 : tm_ceil_div(plan->positions, 64);
   plan->tile_counts = context->scratch(context, (size_t)(plan->tiles + 1 + words) * 8);

@@ -1,32 +1,25 @@
 // The second pass of a selection: each tile moves its own rows, to or from where the scan put them.
+#include "select.h"
 #include "../layout.h"
-#include "cpu.h"
 
 enum {
-  SHORTEST_VECTOR_RUN = 32, // below this, lining up a run's bits costs more than it saves
-  LONG_ROW_BYTES = 128,     // from here, writing a row twice costs more than choosing
-  SLICE_BYTES = 16 * 1024,  // longer rows are shared between tasks
-  OFFSETS = 512,
+  SHORTEST_VECTOR_RUN = 32,   // below this, lining up a run's bits costs more than it saves
+  LONG_ROW_BYTES = 128,       // from here, writing a row twice costs more than choosing
+  LONG_COPY_BYTES = 8 * 1024, // from here, memcpy and the hardware's prefetcher do best alone
+  PREFETCH_BYTES = 4 * 1024,
+  SLICE_BYTES = 16 * 1024, // longer rows are shared between tasks
   FILL_TASK_BYTES = 64 * 1024,
 };
 
-typedef enum { COMPRESS, EXPAND, ACCUMULATE } direction;
+typedef enum { POSITIONS, VECTORS, LONG_ROWS, SCATTERED } method;
 
 typedef struct {
   const tm_selection *plan;
   direction direction;
-  bool by_vector;
+  method method;
   int64_t slices, slice_bytes;
+  pattern pattern; // for SCATTERED
 } job;
-
-// Up to TM_BLOCK positions, and the bytes [from, to) of their rows.
-typedef struct {
-  const uint64_t *bits;
-  int64_t first, n;
-  int64_t from, to;
-  int64_t row;  // the next packed row
-  int64_t stop; // the first packed row that is not this tile's
-} block;
 
 // Writes the base to `bytes` at `offset` of the spread side.
 static void write_base(const tm_selection *plan, int64_t offset, int64_t bytes) {
@@ -37,36 +30,27 @@ static void write_base(const tm_selection *plan, int64_t offset, int64_t bytes) 
   }
 }
 
-// The `n` bits from bit `start` on, moved down to bit 0.
-static void shift_bits(uint64_t *to, const uint64_t *from, int64_t start, int64_t n) {
-  const int shift = (int)(start % 64);
-  from += start / 64;
-  for (; n > 0; n -= 64, from++) {
-    const uint64_t word =
-        from[0] >> shift | (shift > 0 && shift + n > 64 ? from[1] << (64 - shift) : 0);
-    *to++ = n < 64 ? word & ((UINT64_C(1) << n) - 1) : word;
-  }
-}
-
 // Rows of 1, 2, 4, 8 or 16 bytes that lie side by side in long runs.
-static void move_by_vector(const job *work, block *part) {
+static void move_by_vector(const job *work, const block *part) {
+  int64_t row = part->row;
   const tm_selection *plan = work->plan;
   const int width = tm_width_index(plan->row_bytes);
   uint64_t shifted[TM_BLOCK_WORDS];
   tm_cursor cursor;
   tm_cursor_seek(&cursor, &plan->spread, part->first);
   for (int64_t done = 0; done < part->n;) {
-    const int64_t n = tm_cursor_run(&cursor, part->n - done);
-    const uint64_t *bits = part->bits;
-    if (n < part->n) {
-      shift_bits(shifted, bits, done, n);
+    const int64_t n = tm_cursor_run(&cursor, tm_min(TM_BLOCK, part->n - done));
+    const uint64_t *bits = part->bits + done / 64;
+    if (done % 64 != 0 || (n % 64 != 0 && done + n < part->n)) {
+      for (int64_t i = 0; i < n; i += 64) {
+        shifted[i / 64] = bits_at(part->bits, done + i, tm_min(64, n - i));
+      }
       bits = shifted;
     }
     char *spread = plan->spread.data + cursor.offset;
-    char *packed = plan->packed + part->row * plan->row_bytes;
+    char *packed = plan->packed + row * plan->row_bytes;
     if (work->direction == COMPRESS) {
-      part->row +=
-          tm_kernels->select->compress[width](packed, spread, bits, n, part->stop - part->row);
+      row += tm_kernels->select->compress[width](packed, spread, bits, n, part->stop - row);
     } else {
       const char *base = spread;
       if (plan->base_kind == TM_BASE_CONTIGUOUS) {
@@ -74,142 +58,62 @@ static void move_by_vector(const job *work, block *part) {
       } else {
         write_base(plan, cursor.offset, n * plan->row_bytes);
       }
-      part->row += tm_kernels->select->expand[width](spread, base, packed, bits, n,
-                                                     plan->capacity - part->row);
+      row += tm_kernels->select->expand[width](spread, base, packed, bits, n, plan->capacity - row);
     }
     tm_cursor_advance(&cursor, n);
     done += n;
   }
 }
 
-TM_INLINE void move_bytes(direction way, tm_dtype dtype, char *spread, char *packed,
-                          int64_t bytes) {
-  if (way == ACCUMULATE) {
-    tm_kernels->reduce->add(spread, packed, dtype, bytes);
-  } else {
-    tm_copy_short(way == EXPAND ? spread : packed, way == EXPAND ? packed : spread, bytes);
+// Writes the base to the rows of positions [first, last) of a block.
+static void write_base_rows(const tm_selection *plan, const block *part, int64_t first,
+                            int64_t last) {
+  const int64_t bytes = part->to - part->from;
+  const int64_t together = bytes == plan->row_bytes ? last - first : 1;
+  for (int64_t i = first; i < last; i += together) {
+    write_base(plan, (part->first + i) * plan->row_bytes + part->from, together * bytes);
   }
 }
 
-TM_INLINE void move_pieces(const tm_selection *plan, direction way, const block *part, char *spread,
-                           char *packed, int64_t piece) {
-  const int64_t stride = plan->pieces.stride[0];
-  int64_t left = (part->to - part->from) / piece;
-  tm_cursor cursor;
-  tm_cursor_seek(&cursor, &plan->pieces, part->from / piece);
-  packed += part->from;
-  while (left > 0) {
-    const int64_t run = tm_cursor_run(&cursor, left);
-    char *first = spread + cursor.offset;
-    for (int64_t i = 0; i < run; i++, packed += piece) {
-      move_bytes(way, plan->dtype, first + i * stride, packed, piece);
-    }
-    tm_cursor_advance(&cursor, run);
-    left -= run;
-  }
-}
-
-// `piece` is the plan's piece_bytes, as a constant where it is small.
-TM_INLINE void move_set_rows(const tm_selection *plan, direction way, block *part,
-                             const uint64_t *bits, const int64_t *offsets, int64_t n,
-                             int64_t piece) {
-  const int64_t row_bytes = plan->row_bytes;
-  const int64_t from = part->from;
-  const int64_t bytes = part->to - from;
-  char *const spread = plan->spread.data;
-  int64_t row = part->row;
-  char *packed = plan->packed + row * row_bytes;
-  for (int64_t i = 0; i < n; i += 64) {
-    for (uint64_t word = bits[i / 64]; word; word &= word - 1, row++, packed += row_bytes) {
-      char *own = spread + offsets[i + __builtin_ctzll(word)];
-      if (piece != row_bytes) {
-        move_pieces(plan, way, part, own, packed, piece);
-      } else if (piece <= SLICE_BYTES) {
-        move_bytes(way, plan->dtype, own, packed, piece);
-      } else {
-        move_bytes(way, plan->dtype, own + from, packed + from, bytes);
-      }
-    }
-  }
-  part->row = row;
-}
-
-TM_INLINE void move_set_rows_by_piece(const tm_selection *plan, direction way, block *part,
-                                      const uint64_t *bits, const int64_t *offsets, int64_t n) {
-  switch (plan->piece_bytes) {
-  case 1:
-    move_set_rows(plan, way, part, bits, offsets, n, 1);
-    break;
-  case 2:
-    move_set_rows(plan, way, part, bits, offsets, n, 2);
-    break;
-  case 4:
-    move_set_rows(plan, way, part, bits, offsets, n, 4);
-    break;
-  case 8:
-    move_set_rows(plan, way, part, bits, offsets, n, 8);
-    break;
-  default:
-    move_set_rows(plan, way, part, bits, offsets, n, plan->piece_bytes);
-  }
-}
-
-static void list_offsets(int64_t *offsets, const tm_walk *walk, int64_t first, int64_t n) {
-  const int64_t stride = walk->stride[0];
-  tm_cursor cursor;
-  tm_cursor_seek(&cursor, walk, first);
-  while (n > 0) {
-    const int64_t run = tm_cursor_run(&cursor, n);
-    for (int64_t i = 0, offset = cursor.offset; i < run; i++, offset += stride) {
-      *offsets++ = offset;
-    }
-    tm_cursor_advance(&cursor, run);
-    n -= run;
-  }
-}
-
-static void write_base_rows(const tm_selection *plan, const block *part, const uint64_t *bits,
-                            int64_t first, int64_t n) {
-  if (plan->row_bytes < LONG_ROW_BYTES) {
-    write_base(plan, first * plan->row_bytes, n * plan->row_bytes);
-    return;
-  }
-  for (int64_t i = 0; i < n; i++) {
-    if (!(bits[i / 64] >> i % 64 & 1)) {
-      write_base(plan, (first + i) * plan->row_bytes + part->from, part->to - part->from);
-    }
-  }
-}
-
-// Rows of any size and layout.
-static void move_by_row(const job *work, block *part) {
+// Long rows that lie side by side. The gaps between set ones defeat the hardware's prefetcher, so
+// each copy fetches a row further on.
+static void move_long_rows(const job *work, const block *part) {
   const tm_selection *plan = work->plan;
-  int64_t offsets[OFFSETS];
-  for (int64_t done = 0; done < part->n; done += OFFSETS) {
-    const int64_t n = tm_min(OFFSETS, part->n - done);
-    const uint64_t *bits = part->bits + done / 64;
-    if (plan->base_kind != TM_BASE_IN_PLACE) {
-      write_base_rows(plan, part, bits, part->first + done, n);
-    }
-    uint64_t any = 0;
-    for (int64_t i = 0; i < n; i += 64) {
-      any |= bits[i / 64];
-    }
-    if (!any) {
-      continue;
-    }
-    list_offsets(offsets, &plan->spread, part->first + done, n);
-    if (work->direction == COMPRESS) {
-      move_set_rows_by_piece(plan, COMPRESS, part, bits, offsets, n);
-    } else if (work->direction == EXPAND) {
-      move_set_rows_by_piece(plan, EXPAND, part, bits, offsets, n);
-    } else {
-      move_set_rows(plan, ACCUMULATE, part, bits, offsets, n, plan->piece_bytes);
+  const int64_t row_bytes = plan->row_bytes;
+  const int64_t bytes = part->to - part->from;
+  uint16_t set[TM_TILE_BYTES / LONG_ROW_BYTES];
+  int64_t count = 0;
+  for (int64_t i = 0; i < part->n; i += 64) {
+    for (uint64_t word = part->bits[i / 64]; word; word &= word - 1) {
+      set[count++] = (uint16_t)(i + __builtin_ctzll(word));
     }
   }
+  char *const spread = plan->spread.data + part->first * row_bytes + part->from;
+  const int64_t lookahead = tm_ceil_div(PREFETCH_BYTES, bytes);
+  int64_t passed = 0;
+  for (int64_t k = 0, run_end = 0, rows = 1; k < count; k += rows) {
+    while (run_end < count && set[run_end] - set[k] == run_end - k) {
+      run_end++;
+    }
+    const bool whole_run = bytes == row_bytes && (run_end - k) * bytes >= LONG_COPY_BYTES;
+    rows = whole_run ? run_end - k : 1;
+    write_base_rows(plan, part, passed, set[k]);
+    passed = set[k] + rows;
+    char *own = spread + set[k] * row_bytes;
+    char *packed = plan->packed + (part->row + k) * row_bytes + part->from;
+    char *to = work->direction == COMPRESS ? packed : own;
+    const char *from = work->direction == COMPRESS ? own : packed;
+    if (rows * bytes >= LONG_COPY_BYTES) {
+      memcpy(to, from, (size_t)(rows * bytes));
+    } else {
+      const char *later = spread + set[tm_min(k + lookahead, count - 1)] * row_bytes;
+      tm_kernels->select->copy_and_prefetch(to, from, bytes, later);
+    }
+  }
+  write_base_rows(plan, part, passed, part->n);
 }
 
-static void write_positions(const tm_selection *plan, block *part) {
+static void write_positions(const tm_selection *plan, const block *part) {
   tm_i64 *indices = (tm_i64 *)plan->packed;
   int64_t row = part->row;
   for (int64_t i = 0; i < part->n; i += 64) {
@@ -218,7 +122,6 @@ static void write_positions(const tm_selection *plan, block *part) {
       indices[row++] = first + __builtin_ctzll(word);
     }
   }
-  part->row = row;
 }
 
 static void clear_last_bits(uint64_t *bits, int64_t n, int64_t excess) {
@@ -232,35 +135,37 @@ static void clear_last_bits(uint64_t *bits, int64_t n, int64_t excess) {
 
 static void move_tile(const job *work, int64_t tile, int64_t from, int64_t to) {
   const tm_selection *plan = work->plan;
-  const bool all_fit = plan->tile_counts[tile + 1] <= plan->capacity;
-  const int64_t last = tm_min((tile + 1) * plan->tile, plan->positions);
-  uint64_t reloaded[TM_BLOCK_WORDS];
-  block part = {.from = from,
+  const int64_t first = tile * plan->tile;
+  block part = {.first = first,
+                .n = tm_min(plan->tile, plan->positions - first),
+                .from = from,
                 .to = to,
                 .row = tm_min(plan->tile_counts[tile], plan->capacity),
                 .stop = tm_min(plan->tile_counts[tile + 1], plan->capacity)};
-  for (part.first = tile * plan->tile; part.first < last; part.first += TM_BLOCK) {
-    part.n = tm_min(TM_BLOCK, last - part.first);
-    if (part.row == part.stop) {
-      if (plan->base_kind == TM_BASE_IN_PLACE) {
-        return;
-      }
-      memset(reloaded, 0, sizeof reloaded);
-      part.bits = reloaded;
-    } else if (plan->bits && all_fit) {
-      part.bits = plan->bits + part.first / 64;
-    } else {
-      const int64_t count = tm_load_bits(reloaded, &plan->mask, part.first, part.n);
-      clear_last_bits(reloaded, part.n, count - (part.stop - part.row));
-      part.bits = reloaded;
-    }
-    if (!plan->spread.data) {
-      write_positions(plan, &part);
-    } else if (work->by_vector) {
-      move_by_vector(work, &part);
-    } else {
-      move_by_row(work, &part);
-    }
+  if (part.row == part.stop && plan->base_kind == TM_BASE_IN_PLACE) {
+    return;
+  }
+  uint64_t reloaded[TM_TILE_BYTES / 64];
+  if (plan->bits && plan->tile_counts[tile + 1] <= plan->capacity) {
+    part.bits = plan->bits + first / 64;
+  } else {
+    const int64_t count = tm_load_bits(reloaded, &plan->mask, first, part.n);
+    clear_last_bits(reloaded, part.n, count - (part.stop - part.row));
+    part.bits = reloaded;
+  }
+  switch (work->method) {
+  case POSITIONS:
+    write_positions(plan, &part);
+    break;
+  case VECTORS:
+    move_by_vector(work, &part);
+    break;
+  case LONG_ROWS:
+    move_long_rows(work, &part);
+    break;
+  default:
+    write_base_rows(plan, &part, 0, part.n);
+    tm_move_scattered(&work->pattern, work->direction, &part);
   }
 }
 
@@ -275,16 +180,38 @@ static void move_tasks(int64_t begin, int64_t end, void *opaque) {
   }
 }
 
+static method choose_method(const tm_selection *plan) {
+  const tm_walk *spread = &plan->spread;
+  const int64_t bytes = plan->row_bytes;
+  if (!spread->data) {
+    return POSITIONS;
+  }
+  if (plan->accumulate || bytes != plan->piece_bytes) {
+    return SCATTERED;
+  }
+  if (bytes >= LONG_ROW_BYTES && tm_walk_is_dense(spread, bytes)) {
+    return LONG_ROWS;
+  }
+  const bool is_lane = bytes <= TM_MAX_WIDTH && (bytes & (bytes - 1)) == 0;
+  const bool long_runs = spread->ndim == 1 || spread->size[0] >= SHORTEST_VECTOR_RUN;
+  return is_lane && spread->stride[0] == bytes && long_runs ? VECTORS : SCATTERED;
+}
+
 static void move_rows(tm_context *context, const tm_selection *plan, direction way) {
   const int64_t bytes = plan->row_bytes;
   if (bytes == 0) {
     return;
   }
   const bool one_piece = bytes == plan->piece_bytes;
-  job work = {plan, way, false, 1, bytes};
-  work.by_vector = way != ACCUMULATE && one_piece && bytes <= TM_MAX_WIDTH &&
-                   (bytes & (bytes - 1)) == 0 && plan->spread.stride[0] == bytes &&
-                   (plan->spread.ndim == 1 || plan->spread.size[0] >= SHORTEST_VECTOR_RUN);
+  job work;
+  work.plan = plan;
+  work.direction = way;
+  work.slices = 1;
+  work.slice_bytes = bytes;
+  work.method = choose_method(plan);
+  if (work.method == SCATTERED) {
+    tm_find_pattern(&work.pattern, plan);
+  }
   if (bytes > SLICE_BYTES) {
     work.slice_bytes =
         one_piece ? SLICE_BYTES : tm_ceil_div(SLICE_BYTES, plan->piece_bytes) * plan->piece_bytes;

@@ -6,9 +6,12 @@
 
 enum {
   BUFFER_BYTES = 16 * 1024,
+  // Small, so that the memory streams of gathering and of computing stay active together.
+  STREAMING_TILE_BYTES = 4 * 1024,
   DIRECT_TILE_BYTES = 64 * 1024,
   SHORT_ROW_BYTES = 192, // shorter rows are joined, so that one kernel call serves a whole tile
   TRANSPOSE_ROWS = 64,
+  MOST_CHANNELS = 4, // that the gather kernels interleave without a square transpose
 };
 
 typedef enum { DIRECT, UNIFORM, STAGED } access;
@@ -19,6 +22,7 @@ typedef struct {
   int64_t columns, rows; // of a whole tile
   int64_t tiles_across, tiles_down;
   bool joined;
+  bool rows_follow; // in every operand that is read in place, one row starts where the last ends
   access access[TM_OPERANDS];
 } tiling;
 
@@ -26,10 +30,6 @@ typedef struct {
   _Alignas(64) char bytes[BUFFER_BYTES + TM_GATHER_SLACK];
   tm_rectangle holds; // a broadcast operand is gathered once for many tiles
 } buffer;
-
-static char *start_of(const tm_operand *operand) {
-  return operand->data ? operand->data : (char *)&operand->value;
-}
 
 static access access_to(const tm_elementwise *what, int index, bool contiguous, bool constant) {
   if (contiguous) {
@@ -67,6 +67,25 @@ static void scatter(const tm_rectangle *to, const char *from) {
   }
 }
 
+// How many rows, of at most `most`, have the first one's value in every uniform operand.
+static int64_t rows_alike(const tiling *work, const tm_run *runs, const int64_t *steps,
+                          int64_t most) {
+  for (int i = 0; i < TM_OPERANDS; i++) {
+    if (!runs[i].uniform || steps[i] == 0) {
+      continue;
+    }
+    if (work->nest.operand[i].width > 1) {
+      return 1; // only masks are likely to repeat
+    }
+    int64_t alike = 1;
+    while (alike < most && runs[i].data[alike * steps[i]] == *runs[i].data) {
+      alike++;
+    }
+    most = alike;
+  }
+  return most;
+}
+
 static void run_tile(const tiling *work, const tm_rectangle *parts, buffer *buffers) {
   tm_run runs[TM_OPERANDS];
   int64_t steps[TM_OPERANDS];
@@ -87,15 +106,14 @@ static void run_tile(const tiling *work, const tm_rectangle *parts, buffer *buff
     runs[i].data = buffers[i].bytes;
     steps[i] = columns * parts[i].width;
   }
-  for (int64_t calls = work->joined ? 1 : rows;;) {
-    work->what->kernel(work->what->options, (char *)runs[TM_OUT].data, runs,
-                       work->joined ? columns * rows : columns);
-    if (--calls == 0) {
-      break;
-    }
+  for (int64_t row = 0, together = 0; row < rows; row += together) {
     for (int i = 0; i < TM_OPERANDS; i++) {
-      runs[i].data += steps[i];
+      runs[i].data += together * steps[i];
     }
+    together = work->joined        ? rows
+               : work->rows_follow ? rows_alike(work, runs, steps, rows - row)
+                                   : 1;
+    work->what->kernel(work->what->options, (char *)runs[TM_OUT].data, runs, columns * together);
   }
   if (work->access[TM_OUT] == STAGED) {
     scatter(&parts[TM_OUT], buffers[TM_OUT].bytes);
@@ -120,13 +138,13 @@ static void run_tiles(int64_t begin, int64_t end, void *job) {
     for (int i = 0; i < TM_OPERANDS; i++) {
       const tm_operand *operand = &nest->operand[i];
       const int64_t *stride = operand->stride;
-      parts[i] =
-          (tm_rectangle){start_of(operand) + place.offset[i] + column * stride[0] + row * stride[1],
-                         tm_min(work->columns, nest->size[0] - column),
-                         tm_min(work->rows, nest->size[1] - row),
-                         stride[0],
-                         stride[1],
-                         operand->width};
+      parts[i] = (tm_rectangle){tm_start_of(operand) + place.offset[i] + column * stride[0] +
+                                    row * stride[1],
+                                tm_min(work->columns, nest->size[0] - column),
+                                tm_min(work->rows, nest->size[1] - row),
+                                stride[0],
+                                stride[1],
+                                operand->width};
     }
     run_tile(work, parts, buffers);
     if (++across == work->tiles_across) {
@@ -172,7 +190,7 @@ static void plan_tiles(tiling *work, int widest) {
     tm_nest_move(nest, tm_nest_longest(nest, 1), 1);
   }
   work->joined = nest->size[0] * nest->operand[TM_OUT].width < SHORT_ROW_BYTES;
-  bool staged = false;
+  int widest_staged = 0;
   for (int i = 0; i < TM_OPERANDS; i++) {
     const tm_operand *operand = &nest->operand[i];
     const int64_t *stride = operand->stride;
@@ -181,14 +199,28 @@ static void plan_tiles(tiling *work, int widest) {
                                 stride[0] == operand->width &&
                                     (one_row || stride[1] == nest->size[0] * stride[0]),
                                 stride[0] == 0 && (one_row || stride[1] == 0));
-    staged |= work->access[i] == STAGED;
+    if (work->access[i] == STAGED && operand->width > widest_staged) {
+      widest_staged = operand->width;
+    }
   }
-  const int64_t elements = (staged ? BUFFER_BYTES : DIRECT_TILE_BYTES) / widest;
+  const bool squares = transposed && tm_min(nest->size[0], nest->size[1]) > MOST_CHANNELS;
+  const int64_t elements = widest_staged == 0
+                               ? DIRECT_TILE_BYTES / widest
+                               : (squares ? BUFFER_BYTES : STREAMING_TILE_BYTES) / widest_staged;
   const int64_t least_rows =
       transposed && !work->joined ? tm_min(nest->size[1], TRANSPOSE_ROWS) : 1;
-  const int64_t most_columns = elements / least_rows / 16 * 16;
+  // Whole vectors where there is room, so that only the last tile of a row has a tail.
+  const int64_t room = elements / least_rows;
+  const int64_t most_columns = room < 64 ? room : room / 64 * 64;
   work->columns = tm_min(nest->size[0], most_columns);
   work->rows = tm_min(nest->size[1], elements / work->columns);
+  work->rows_follow = true;
+  for (int i = 0; i < TM_OPERANDS; i++) {
+    const tm_operand *operand = &nest->operand[i];
+    work->rows_follow &=
+        work->access[i] != DIRECT || operand->stride[1] == work->columns * operand->width;
+  }
+  work->rows_follow &= work->columns == nest->size[0];
   work->tiles_across = tm_ceil_div(nest->size[0], work->columns);
   work->tiles_down = tm_ceil_div(nest->size[1], work->rows);
 }
@@ -203,7 +235,7 @@ static bool run_at_once(const tm_nest *nest, const tm_elementwise *what) {
     if (how == STAGED) {
       return false;
     }
-    runs[i] = (tm_run){start_of(operand), how == UNIFORM};
+    runs[i] = (tm_run){tm_start_of(operand), how == UNIFORM};
   }
   what->kernel(what->options, nest->operand[TM_OUT].data, runs, nest->numel);
   return true;

@@ -11,6 +11,10 @@ typedef struct {
   unsigned never_uniform; // a bit for each operand that the kernel wants in full
 } tm_elementwise;
 
+TM_INLINE const char *tm_start_of(const tm_operand *operand) {
+  return operand->data ? operand->data : (const char *)&operand->value;
+}
+
 void tm_run_elementwise(tm_context *context, const tm_nest *nest, const tm_elementwise *what);
 
 #endif

@@ -7,24 +7,19 @@
 // sparse random mask to have few, so that the branch stays predictable.
 enum { GROUP = 256 };
 
-// A uniform input is read from one step's worth of copies, at an offset that is always 0.
-typedef struct {
-  const char *data;
-  int64_t offset_mask;
-} source;
-
-TM_INLINE source source_of(tm_run run, char *copies, int width) {
+// A uniform input is read from one step's worth of copies.
+TM_INLINE tm_run widened(tm_run run, char *copies, int width) {
   if (!run.uniform) {
-    return (source){run.data, -1};
+    return run;
   }
   for (int at = 0; at < STEP_BYTES; at += width) {
     memcpy(copies + at, run.data, (size_t)width);
   }
-  return (source){copies, 0};
+  return (tm_run){copies, true};
 }
 
-TM_INLINE const char *at_offset(source from, int64_t offset) {
-  return from.data + (offset & from.offset_mask);
+TM_INLINE const char *at_offset(tm_run from, int64_t offset) {
+  return from.uniform ? from.data : from.data + offset;
 }
 
 TM_INLINE bool is_all_clear(const uint8_t *mask) {
@@ -38,9 +33,9 @@ TM_INLINE bool is_all_clear(const uint8_t *mask) {
 TM_INLINE void blend(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear, int64_t n,
                      int width, bool to_bool) {
   char copies[2][STEP_BYTES];
-  const source set = source_of(if_set, copies[0], width);
-  const source clear = source_of(if_clear, copies[1], width);
-  const bool in_place = if_clear.data == out && !to_bool;
+  const tm_run set = widened(if_set, copies[0], width);
+  const tm_run clear = widened(if_clear, copies[1], width);
+  const bool in_place = if_set.uniform && if_clear.data == out && !to_bool;
   const int64_t lanes = STEP_BYTES / width;
   int64_t i = 0;
   while (i + lanes <= n) {
@@ -64,9 +59,26 @@ TM_INLINE void blend(char *out, const uint8_t *mask, tm_run if_set, tm_run if_cl
   }
 }
 
+TM_INLINE void blend_any(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear, int64_t n,
+                         int width, bool to_bool) {
+  // Constants give each combination a loop of its own.
+  if (!if_set.uniform && !if_clear.uniform) {
+    blend(out, mask, (tm_run){if_set.data, false}, (tm_run){if_clear.data, false}, n, width,
+          to_bool);
+  } else if (!if_set.uniform) {
+    blend(out, mask, (tm_run){if_set.data, false}, (tm_run){if_clear.data, true}, n, width,
+          to_bool);
+  } else if (!if_clear.uniform) {
+    blend(out, mask, (tm_run){if_set.data, true}, (tm_run){if_clear.data, false}, n, width,
+          to_bool);
+  } else {
+    blend(out, mask, (tm_run){if_set.data, true}, (tm_run){if_clear.data, true}, n, width, to_bool);
+  }
+}
+
 #define DEFINE_BLEND(name, width, to_bool)                                                         \
   static void name(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear, int64_t n) {    \
-    blend(out, mask, if_set, if_clear, n, width, to_bool);                                         \
+    blend_any(out, mask, if_set, if_clear, n, width, to_bool);                                     \
   }
 
 DEFINE_BLEND(blend_1, 1, false)

@@ -71,7 +71,70 @@ TM_INLINE void copy_line(char *to, int64_t to_stride, const char *from, int64_t 
   }
 }
 
-TM_INLINE void gather(char *to, tm_rectangle from, int width) {
+typedef uint8_t line __attribute__((vector_size(16), aligned(1), may_alias));
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (line){__VA_ARGS__})
+#endif
+
+// Takes elements from `a` and `b` in turn, starting at byte `half`.
+#define ZIP_INDEX(i, w, half) ((i) / (w) % 2 * 16 + (half) + (i) / (2 * (w)) * (w) + (i) % (w))
+#define ZIP_4(i, w, half)                                                                          \
+  ZIP_INDEX(i, w, half), ZIP_INDEX((i) + 1, w, half), ZIP_INDEX((i) + 2, w, half),                 \
+      ZIP_INDEX((i) + 3, w, half)
+#define ZIP(a, b, w, half)                                                                         \
+  SHUFFLE(a, b, ZIP_4(0, w, half), ZIP_4(4, w, half), ZIP_4(8, w, half), ZIP_4(12, w, half))
+#define ZIP_ANY(a, b, width, half)                                                                 \
+  ((width) == 1   ? ZIP(a, b, 1, half)                                                             \
+   : (width) == 2 ? ZIP(a, b, 2, half)                                                             \
+   : (width) == 4 ? ZIP(a, b, 4, half)                                                             \
+                  : ZIP(a, b, 8, half))
+
+// Transposes a square of 16 bytes a side. Zipping its two halves log2(side) times does that.
+TM_INLINE void transpose_square(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                                int width) {
+  const int side = 16 / width;
+  line lines[16];
+#pragma GCC unroll 16
+  for (int i = 0; i < side; i++) {
+    lines[i] = *(const line *)(from + i * from_stride);
+  }
+#pragma GCC unroll 4
+  for (int round = 0; round < tm_width_index(side); round++) {
+    line zipped[16];
+#pragma GCC unroll 8
+    for (int i = 0; i < side / 2; i++) {
+      zipped[2 * i] = ZIP_ANY(lines[i], lines[i + side / 2], width, 0);
+      zipped[2 * i + 1] = ZIP_ANY(lines[i], lines[i + side / 2], width, 8);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < side; i++) {
+      lines[i] = zipped[i];
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < side; i++) {
+    *(line *)(to + i * to_stride) = lines[i];
+  }
+}
+
+// Columns are contiguous, and there is a square's worth both ways. The last squares overlap.
+TM_INLINE void transpose(char *to, tm_rectangle from, int width) {
+  const int side = 16 / width;
+  for (int64_t next_column = 0; next_column < from.columns; next_column += side) {
+    const int64_t column = tm_min(next_column, from.columns - side);
+    for (int64_t next_row = 0; next_row < from.rows; next_row += side) {
+      const int64_t row = tm_min(next_row, from.rows - side);
+      transpose_square(to + (row * from.columns + column) * width, from.columns * width,
+                       from.data + column * from.column_stride + row * width, from.column_stride,
+                       width);
+    }
+  }
+}
+
+TM_INLINE void gather_distinct_rows(char *to, tm_rectangle from, int width) {
   const int64_t row_bytes = from.columns * width;
   if (from.column_stride == width) {
     for (int64_t row = 0; row < from.rows; row++) {
@@ -85,6 +148,8 @@ TM_INLINE void gather(char *to, tm_rectangle from, int width) {
   }
   if (from.column_stride == 0) {
     gather_repeats(to, from, width);
+  } else if (from.row_stride == width && tm_min(from.rows, from.columns) * width >= 16) {
+    transpose(to, from, width);
   } else if (from.rows >= 8 && (from.row_stride < from.column_stride || from.columns < 8)) {
     for (int64_t column = 0; column < from.columns; column++) {
       copy_line(to + column * width, row_bytes, from.data + column * from.column_stride,
@@ -95,6 +160,15 @@ TM_INLINE void gather(char *to, tm_rectangle from, int width) {
       copy_line(to + row * row_bytes, width, from.data + row * from.row_stride, from.column_stride,
                 from.columns, width);
     }
+  }
+}
+
+TM_INLINE void gather(char *to, tm_rectangle from, int width) {
+  const int64_t bytes = from.rows * from.columns * width;
+  from.rows = from.row_stride == 0 ? 1 : from.rows;
+  gather_distinct_rows(to, from, width);
+  for (int64_t done = from.rows * from.columns * width; done < bytes; done *= 2) {
+    memcpy(to + done, to, (size_t)tm_min(done, bytes - done));
   }
 }
 

@@ -10,6 +10,21 @@ TM_INLINE int sparse_limit(int width) {
   return 16 / lanes_of(width) + (width >= 8 ? 4 : 1);
 }
 
+// How many words from `bits` on are all set, within `n` elements; or 0, if they are so few that a
+// dense random mask would keep changing branch.
+TM_INLINE int64_t full_words(const uint64_t *bits, int64_t n) {
+  enum { LEAST = 8 };
+  if (n < LEAST * 64 || (bits[0] & bits[1] & bits[2] & bits[3] & bits[4] & bits[5] & bits[6] &
+                         bits[7]) != UINT64_MAX) {
+    return 0;
+  }
+  int64_t words = LEAST;
+  while (words < n / 64 && bits[words] == UINT64_MAX) {
+    words++;
+  }
+  return words;
+}
+
 static int64_t to_bits(uint64_t *bits, const uint8_t *mask, int64_t n) {
   int64_t count = 0;
   for (; n >= 64; n -= 64, mask += 64) {
@@ -30,13 +45,16 @@ TM_INLINE int64_t compress(char *packed, const char *spread, const uint64_t *bit
   const int lanes = lanes_of(width);
   int64_t done = 0;
   for (int64_t i = 0; i < n; i += 64) {
-    uint64_t word = *bits++;
+    uint64_t word = bits[i / 64];
+    const int64_t full = i % 512 == 0 ? 64 * full_words(bits + i / 64, n - i) : 0;
     const int count = __builtin_popcountll(word);
     const char *from = spread + i * width;
     char *to = packed + done * width;
     done += count;
-    if (count == 64) {
-      memcpy(to, from, (size_t)width * 64);
+    if (full > 0) {
+      memcpy(to, from, (size_t)(full * width));
+      i += full - 64;
+      done += full - 64;
     } else if (count <= sparse_limit(width) || i + 64 > n || done + lanes > room) {
       for (; word; word &= word - 1, to += width) {
         memcpy(to, from + (ptrdiff_t)__builtin_ctzll(word) * width, (size_t)width);
@@ -58,17 +76,25 @@ TM_INLINE int64_t expand(char *spread, const char *base, const char *packed, con
   const int lanes = lanes_of(width);
   int64_t done = 0;
   for (int64_t i = 0; i < n; i += 64) {
-    uint64_t word = *bits++;
+    uint64_t word = bits[i / 64];
+    const int64_t full = i % 512 == 0 ? 64 * full_words(bits + i / 64, n - i) : 0;
     const int count = __builtin_popcountll(word);
     const char *from = packed + done * width;
     const char *old = base + i * width;
     char *to = spread + i * width;
     done += count;
-    if (count == 64) {
-      memcpy(to, from, (size_t)width * 64);
+    if (full > 0) {
+      memcpy(to, from, (size_t)(full * width));
+      i += full - 64;
+      done += full - 64;
     } else if (count <= sparse_limit(width) || i + 64 > n || done + lanes > room) {
-      if (old != to) {
-        memcpy(to, old, (size_t)(width * tm_min(64, n - i)));
+      if (old != to && i + 64 <= n) {
+#pragma GCC unroll 16
+        for (int at = 0; at < 64 * width; at += 16) {
+          memcpy(to + at, old + at, 16);
+        }
+      } else if (old != to) {
+        memcpy(to, old, (size_t)(width * (n - i)));
       }
       for (; word; word &= word - 1, from += width) {
         memcpy(to + (ptrdiff_t)__builtin_ctzll(word) * width, from, (size_t)width);
@@ -83,6 +109,16 @@ TM_INLINE int64_t expand(char *spread, const char *base, const char *packed, con
     }
   }
   return done;
+}
+
+static void copy_and_prefetch(char *to, const char *from, int64_t bytes, const char *later) {
+  typedef uint8_t half_line __attribute__((vector_size(32), aligned(1), may_alias));
+  for (int64_t next = 0; next < bytes; next += 64) {
+    const int64_t at = tm_min(next, bytes - 64);
+    __builtin_prefetch(later + at);
+    ((half_line *)(to + at))[0] = ((const half_line *)(from + at))[0];
+    ((half_line *)(to + at))[1] = ((const half_line *)(from + at))[1];
+  }
 }
 
 #define DEFINE_WIDTH(width)                                                                        \
@@ -105,4 +141,5 @@ const tm_select_kernels KERNELS = {
     to_bits,
     {compress_1, compress_2, compress_4, compress_8, compress_16},
     {expand_1, expand_2, expand_4, expand_8, expand_16},
+    copy_and_prefetch,
 };
