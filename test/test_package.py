@@ -1,0 +1,122 @@
+"""Importing, the bug-report command, build switches and what the distributions hold."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchmask
+from tools import toolchain
+from tools.toolchain import ROOT
+from torchmask import __main__ as report
+
+
+def python(*arguments, cwd=ROOT, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(cwd), **variables}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture
+def package_copy(tmp_path):
+    return Path(shutil.copytree(Path(torchmask.__file__).parent, tmp_path / "torchmask"))
+
+
+def test_report_names_versions_and_kernels():
+    done = python("-m", "torchmask")
+    assert done.returncode == 0, done.stderr
+    for expected in (torchmask.__version__, torch.__version__, torchmask.kernel_set(), "passed"):
+        assert expected in done.stdout
+
+
+def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(torchmask, "where", lambda mask, a, b: a)
+    assert report.main() == 1
+    assert "FAILED where" in capsys.readouterr().out
+
+
+def test_import_under_another_torch_says_how_to_rebuild(package_copy):
+    record = package_copy / "_build_info.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"torch": "2.1"}))
+    error = python("-c", "import torchmask", cwd=package_copy.parent).stderr
+    assert f"built for torch 2.1, but torch {torch.__version__} is installed" in error
+    assert "pip install --no-build-isolation" in error
+
+
+def test_import_of_an_unbuilt_tree_says_how_to_build(package_copy):
+    (package_copy / "_C.abi3.so").unlink()
+    assert "make build" in python("-c", "import torchmask", cwd=package_copy.parent).stderr
+
+
+HUGE_PAGE_PROBE = """
+import torch, torchmask
+out = torchmask.bool_not(torch.zeros(1 << 26, dtype=torch.bool))
+middle, inside = out.data_ptr() + (1 << 25), False
+for line in open("/proc/self/smaps"):
+    first = line.split()[0]
+    if "-" in first:
+        start, end = (int(part, 16) for part in first.split("-"))
+        inside = start <= middle < end
+    elif inside and first == "VmFlags:":
+        print("hg" in line.split())
+"""
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages here"
+)
+@pytest.mark.parametrize(("switch", "advised"), [("1", "True"), ("0", "False")])
+def test_huge_page_switch(switch, advised):
+    assert python("-c", HUGE_PAGE_PROBE, TORCHMASK_HUGE_PAGES=switch).stdout.strip() == advised
+
+
+@pytest.mark.parametrize(
+    ("wanted", "targets"),
+    [
+        ("", ["sm_80", "sm_90", "compute_90"]),
+        ("8.6 9.0a;12.0+PTX", ["sm_86", "sm_90a", "sm_120", "compute_120"]),
+        ("Ampere;8.0", ["sm_80", "sm_86", "compute_86"]),
+    ],
+)
+def test_architecture_list(monkeypatch, wanted, targets):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", wanted)
+    assert toolchain.cuda_architectures() == targets
+
+
+def test_build_switches_reject_bad_values(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "sm_90")
+    with pytest.raises(RuntimeError, match="TORCH_CUDA_ARCH_LIST has 'sm_90'"):
+        toolchain.cuda_architectures()
+    monkeypatch.setenv("TORCHMASK_CUDA", "yes")
+    with pytest.raises(RuntimeError, match="must be 0 or 1"):
+        toolchain.find_nvcc()
+
+
+def test_cuda_switch(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.delenv("TORCHMASK_CUDA", raising=False)
+    assert toolchain.find_nvcc() is not None
+    monkeypatch.setenv("TORCHMASK_CUDA", "0")
+    assert toolchain.find_nvcc() is None
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setenv("TORCHMASK_CUDA", "1")
+    with pytest.raises(RuntimeError, match="nvcc is neither"):
+        toolchain.find_nvcc()
+
+
+def test_sdist_has_every_source_and_no_emulator(tmp_path):
+    done = python("setup.py", "egg_info", "-e", str(tmp_path), "sdist", "-d", str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    needed = {str(path) for path in toolchain.sources("*.*")}
+    assert needed | {"tools/toolchain.py", "torchmask/py.typed", "LICENSE"} <= names
+    assert not [name for name in names if name.startswith("test") or name.endswith(".so")]
+    minor = ".".join(torch.__version__.split(".")[:2])
+    assert (tmp_path / "torchmask.egg-info/requires.txt").read_text() == f"torch=={minor}.*\n"
