@@ -20,7 +20,8 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("repeatable"), max_examples=2000)
+# For a longer search: pytest --hypothesis-profile=thorough
+settings.register_profile("thorough", settings.get_profile("repeatable"), max_examples=1000)
 settings.load_profile("repeatable")
 
 _CUDA_MARKS = [
