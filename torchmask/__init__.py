@@ -1,6 +1,7 @@
 """Fast boolean-mask operators for PyTorch that compile and capture in CUDA graphs."""
 
-from torchmask import _fake  # noqa: F401  (registers kernels)
+from torchmask import _fake, _fusion, _subclasses, _vmap  # noqa: F401  (they register rules)
+from torchmask._accelerate import accelerate
 from torchmask._bool import (
     bool_add,
     bool_all,
@@ -11,6 +12,7 @@ from torchmask._bool import (
     bool_not,
     bool_sum,
 )
+from torchmask._compile import compile
 from torchmask._library import kernel_set
 from torchmask._masked import (
     mask_indices,
@@ -31,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Normalize",
+    "accelerate",
     "bool_add",
     "bool_all",
     "bool_any",
@@ -39,6 +42,7 @@ __all__ = [
     "bool_mul",
     "bool_not",
     "bool_sum",
+    "compile",
     "kernel_set",
     "mask_indices",
     "masked_amax",

@@ -1,13 +1,18 @@
 """Every use of private torch API, so that a new torch release has one place to break."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    disable_functional_mode,
+)
 from torch.fx import Node
 
 from torchmask._imports import when_imported
@@ -106,7 +111,7 @@ def is_plain_example(value: Any) -> bool:
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def mutates(op: Any) -> bool | None:
@@ -117,6 +122,12 @@ def mutates(op: Any) -> bool | None:
 # Ahead-of-time tracing
 
 
+def is_making_a_package() -> bool:
+    """Whether AOTInductor is compiling."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
+
+
 def register_decomposition(op: Any, decompose: Callable[..., Any]) -> None:
     """Replaces `op` in compiled graphs, unless `decompose` returns NotImplemented.
 
@@ -125,12 +136,14 @@ def register_decomposition(op: Any, decompose: Callable[..., Any]) -> None:
     """
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        def opaque(other: Any, *arguments: Any) -> Any:
-            return mode.__torch_dispatch__(other, types, arguments, {})
+        def opaque(other: Any, *arguments: Any, **options: Any) -> Any:
+            with disable_functional_mode():
+                return mode.__torch_dispatch__(other, types, arguments, options)
 
-        if not mode.export and all(kind is FunctionalTensor for kind in types):
+        compiling = not mode.export or is_making_a_package()
+        if compiling and all(kind is FunctionalTensor for kind in types):
             with mode:
-                result = decompose(opaque, *args)
+                result = decompose(opaque, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         return mode.__torch_dispatch__(func, types, args, kwargs)
@@ -150,6 +163,11 @@ def producer_of(tensor: Any) -> Node | None:
 
 
 # Tensor subclasses
+
+
+def operator_names(prefix: str) -> list[str]:
+    """The qualified names of the registered overloads that start with `prefix`."""
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)]
 
 
 def when_jagged_tensors_exist(callback: Callable[[type], None]) -> None:

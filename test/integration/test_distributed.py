@@ -1,0 +1,125 @@
+"""Two processes over gloo on loopback: DistributedDataParallel, and DTensor's sharding rules."""
+
+import copy
+import itertools
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import torchmask as tm
+
+RANKS = 2
+
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+
+
+def join_and_run(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=120), world_size=RANKS, rank=rank
+    )
+    check_data_parallel(rank)
+    check_sharding()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+class Head(nn.Linear):
+    def forward(self, x, mask):
+        rows, _ = tm.pack(x, mask, len(x))
+        return tm.masked_sum(tm.unpack(x, mask, super().forward(rows)).square(), mask[:, None])
+
+
+def check_data_parallel(rank):
+    model = Head(4, 4)
+    reference = copy.deepcopy(model)
+    parallel = nn.parallel.DistributedDataParallel(model)
+    for masks in (torch.rand(RANKS, 9) < 0.5, torch.tensor([[True], [False]]).expand(RANKS, 9)):
+        x = torch.randn(RANKS, 9, 4)
+        parallel(x[rank], masks[rank]).backward()
+        (nn.Linear.forward(reference, x[masks]).square().sum() / RANKS).backward()
+        torch.testing.assert_close(model.weight.grad, reference.weight.grad)
+
+
+def check_sharding():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (RANKS,))
+    x, y = torch.randn(2, 5, 3, 4, 6).unbind()
+    mask, std = x > 0, torch.tensor([1.0, 2.0, 4.0])
+    scale = std.view(3, 1, 1)
+    cases = [
+        (tm.where, torch.where, (mask, x, y)),
+        (tm.where, torch.where, (mask[0, :, :1], x, y[:, :1])),
+        (tm.where, torch.where, (mask, x.int(), 1)),
+        (tm.where, torch.where, (mask, x.int(), 1.0)),
+        (tm.where, torch.where, (mask, 2, y)),
+        (tm.where, torch.where, (mask, 2, 0.5)),
+        (tm.masked_fill, torch.masked_fill, (x, mask[0], 3)),
+        (tm.masked_fill, torch.masked_fill, (x, mask, y[0, 0, 0, 0])),
+        (lambda a, m: tm.masked_fill_(a * 1, m, 3), lambda a, m: a.masked_fill(m, 3), (x, mask)),
+        (tm.bool_add, torch.logical_or, (mask, y[0] > 0)),
+        (tm.bool_mul, torch.logical_and, (mask, y > 0)),
+        (tm.bool_not, torch.logical_not, (mask,)),
+        (lambda a: tm.normalize(a, [1], [1, 2, 4]), lambda a: (a - 1) / scale, (x,)),
+        (lambda a: tm.normalize(a, 1, 2, dtype=torch.double), lambda a: (a.double() - 1) / 2, (x,)),
+        (lambda a, s: tm.normalize(a, [1], s), lambda a, s: (a - 1) / s.view(3, 1, 1), (x, std)),
+        (lambda a: tm.normalize_(a * 1, [1], [1, 2, 4]), lambda a: (a - 1) / scale, (x,)),
+    ]
+
+    def distribute(value, dim):
+        if not isinstance(value, torch.Tensor):
+            return value
+        shardable = value.dim() >= -dim and value.shape[dim] > 1 and value is not std
+        placement = Shard(value.dim() + dim) if shardable else Replicate()
+        return distribute_tensor(value, mesh, [placement]).requires_grad_(value.is_floating_point())
+
+    def gradients(result, arguments):
+        leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
+        return torch.autograd.grad(result.square().sum(), leaves) if leaves else ()
+
+    for (ours, stock, args), dim in itertools.product(cases, (-4, -3, -1)):
+        sharded = [distribute(each, dim) for each in args]
+        with CommDebugMode() as traffic:
+            result = ours(*sharded)
+        if dim != -3:  # normalize gathers the channels
+            assert result.placements == (Shard(4 + dim),)
+            assert traffic.get_total_counts() == 0
+        whole = [
+            each.clone().requires_grad_(each.is_floating_point()) if torch.is_tensor(each) else each
+            for each in args
+        ]
+        expected = stock(*whole)
+        assert result.dtype == expected.dtype
+        torch.testing.assert_close(result.full_tensor(), expected)
+        torch.testing.assert_close(
+            [each.full_tensor() for each in gradients(result, sharded)],
+            list(gradients(expected, whole)),
+            rtol=1e-4,
+            atol=1e-4,
+        )
+
+    mismatched = tm.where(distribute(mask, -1), distribute(x, -4), distribute(y, -2))
+    torch.testing.assert_close(mismatched.full_tensor(), torch.where(mask, x, y))
+    with torch.inference_mode():
+        filled = tm.masked_fill_(distribute(x.int(), -4), distribute(mask, -1), 9)
+    assert torch.equal(filled.full_tensor(), x.int().masked_fill(mask, 9))
+    with pytest.raises(ValueError, match="std"):
+        tm.normalize(distribute(x, -3), [0], [1, 1, 0])
+    compiled = torch.compile(
+        lambda m, a: tm.where(m, a, 0) + 1, backend="aot_eager", fullgraph=True
+    )
+    torch.testing.assert_close(
+        compiled(distribute(mask, -4), distribute(x, -4)).full_tensor(), x.relu() + 1
+    )
+
+
+def test_data_parallel_and_sharding_in_two_processes(tmp_path):
+    torch.multiprocessing.spawn(join_and_run, (tmp_path / "store",), nprocs=RANKS)

@@ -1,0 +1,152 @@
+"""Under torch.compile, turns pointwise operators into primitives that inductor can fuse.
+
+On the CPU, inductor loads a bool from memory with a branch for each element, and assumes that the
+byte is 0 or 1. A torchmask kernel therefore first turns such a mask into uint8, which inductor
+loads as vectors. bench/fusion.py measures the result against the stock chain.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask import _private
+from torchmask._library import ops, overloads
+from torchmask._types import COMMON_DTYPES
+
+_aten = torch.ops.aten
+Opaque = Callable[..., Any]
+
+
+def _comes_from_memory(mask: Tensor) -> bool:
+    """Whether the graph only moves this mask, rather than computing it."""
+    start = _private.producer_of(mask)
+    pending: list[Node] = [start] if start else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node.op != "call_function" or node.target is _aten.view.dtype:
+            return True
+        if getattr(node.target, "namespace", None) == "torchmask":
+            return True
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_pointwise and node.target is not _aten.clone.default:
+            continue
+        for source in set(node.all_input_nodes) - seen:
+            value = source.meta.get("val")
+            if isinstance(value, (tuple, list)) or getattr(value, "dtype", None) == torch.bool:
+                seen.add(source)
+                pending.append(source)
+    return start is None
+
+
+def _fusable_mask(opaque: Opaque, mask: Tensor) -> Tensor:
+    if not (mask.is_cpu and _comes_from_memory(mask)):
+        return mask
+    distinct = mask
+    for dim, stride in enumerate(mask.stride()):
+        if isinstance(stride, int) and stride == 0:
+            distinct = distinct[(*[slice(None)] * dim, slice(1))]
+    one, zero = (mask.new_full((), value, dtype=torch.uint8) for value in (1, 0))
+    as_bytes = opaque(ops.where.default, distinct, one, zero)
+    # Inductor has vector code to widen bytes to floats, but none to widen a comparison of bytes.
+    return (as_bytes.float() != 0).expand(mask.shape)
+
+
+def _can_fuse(mask: Tensor, *operands: Any) -> bool:
+    """False where the kernel has something to check at run time, or inductor has no code."""
+    return mask.dtype == torch.bool and all(
+        each.dtype in COMMON_DTYPES and each.device == mask.device
+        if isinstance(each, Tensor)
+        else type(each) in (bool, int, float)
+        for each in operands
+    )
+
+
+def _laid_out_like(expected: Tensor, result: Tensor) -> Tensor:
+    """`expected` is the operator's own result: tracing it raises the operator's errors, and gives
+    its strides. Nothing reads it, so it leaves the graph."""
+    order = expected.dim_order()
+    if list(order) == sorted(order):
+        return result.contiguous()
+    return result.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+
+
+def _as_tensor(value: Any, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(like.dtype)
+    return torch.scalar_tensor(value, dtype=like.dtype, device=like.device)
+
+
+def _blend(opaque: Opaque, expected: Tensor, mask: Tensor, if_set: Any, if_clear: Any) -> Tensor:
+    if_set, if_clear = _as_tensor(if_set, expected), _as_tensor(if_clear, expected)
+    return _laid_out_like(expected, torch.where(_fusable_mask(opaque, mask), if_set, if_clear))
+
+
+def _where(op: Any, opaque: Opaque, condition: Tensor, self: Any, other: Any) -> Any:
+    if not _can_fuse(condition, self, other):
+        return NotImplemented
+    return _blend(opaque, opaque(op, condition, self, other), condition, self, other)
+
+
+def _masked_fill(op: Any, opaque: Opaque, self: Tensor, mask: Tensor, value: Any) -> Any:
+    if not _can_fuse(mask, self, value) or getattr(value, "dtype", self.dtype) != self.dtype:
+        return NotImplemented
+    return _blend(opaque, opaque(op, self, mask, value), mask, value, self)
+
+
+def _masked_fill_(op: Any, opaque: Opaque, self: Tensor, mask: Tensor, value: Any) -> Any:
+    from torchmask._graph import broadcasts_to, is_writable  # it imports sympy, which is slow
+
+    if not (broadcasts_to(mask.shape, self.shape) and is_writable(self)):
+        return NotImplemented  # the kernel has the error for these
+    filled = _masked_fill(op, opaque, self, mask, value)
+    if filled is NotImplemented:
+        return NotImplemented
+    self.copy_(filled)
+    return None
+
+
+def _logical(op: Any, primitive: Callable[..., Tensor], opaque: Opaque, *masks: Tensor) -> Any:
+    if not all(_can_fuse(mask, *masks) for mask in masks):
+        return NotImplemented
+    if masks[0].is_cpu and all(map(_comes_from_memory, masks)):
+        return NotImplemented  # the kernel is faster than inductor's loads and stores of bools
+    result = primitive(*(_fusable_mask(opaque, mask) for mask in masks))
+    return _laid_out_like(opaque(op, *masks), result)
+
+
+def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **options: Any) -> Any:
+    """A package made by torch 2.11 hands a custom operator the wrong dtype, so pass it none."""
+    if not _private.is_making_a_package():
+        return NotImplemented
+    expected = opaque(op, image, *statistics, **options)
+    exact = torch.promote_types(image.dtype, expected.dtype)
+    if exact != expected.dtype:  # the result must be rounded only once
+        exact = torch.promote_types(exact, torch.float32)
+    result = opaque(op, image.to(exact), *statistics, scale=options.get("scale", 1.0))
+    return _laid_out_like(expected, result.to(expected.dtype))
+
+
+def _register() -> None:
+    register = _private.register_decomposition
+    for op in overloads("where"):
+        register(op, partial(_where, op))
+    for op, writer in zip(overloads("masked_fill"), overloads("_masked_fill_"), strict=True):
+        register(op, partial(_masked_fill, op))
+        register(writer, partial(_masked_fill_, op))
+    for op, primitive in (
+        (ops.bool_add.default, torch.logical_or),
+        (ops.bool_mul.default, torch.logical_and),
+        (ops.bool_not.default, torch.logical_not),
+    ):
+        register(op, partial(_logical, op, primitive))
+    if torch.__version__ < "2.14":
+        for op in overloads("normalize"):
+            register(op, partial(_normalize, op))
+
+
+_register()
