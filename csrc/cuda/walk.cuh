@@ -100,11 +100,12 @@ template <class Unsigned, int Jumps> struct BasicWalk {
 };
 
 constexpr int NARROW_JUMPS = 2;
+constexpr int64_t NARROW_NUMEL = INT32_MAX - (1 << 20); // the last block counts on past the end
 using NarrowWalk = BasicWalk<uint32_t, NARROW_JUMPS>;
 using WideWalk = BasicWalk<uint64_t, TM_MAX_DIMS - 1>;
 
 template <class... Walks> static bool all_narrow(const Walks &...walks) {
-  return ((walks.ndim <= NARROW_JUMPS + 1 && numel_of(walks) <= INT32_MAX) && ...);
+  return ((walks.ndim <= NARROW_JUMPS + 1 && numel_of(walks) <= NARROW_NUMEL) && ...);
 }
 
 // The terms may wrap, and their sum does not.

@@ -1,0 +1,133 @@
+"""The CUDA sources without a GPU: run on the emulator in test/simt, and compiled by nvcc."""
+
+import os
+import platform
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import native
+import pytest
+
+from tools import toolchain
+from tools.toolchain import ROOT
+
+EMULATE = [
+    *["g++", "-std=c++17", *native.FLAGS, *native.SANITIZE, "-Werror", "-Wno-unknown-pragmas"],
+    # Kernels read memory through vector types, and an assert abandons the fibers' stacks.
+    *["-fno-strict-aliasing", "--param=asan-stack=0"],
+    *["-xc++", "-include", "test/simt/simt.h", "-Itest/simt", "-Icsrc/cuda"],
+]
+EMULATOR = [Path("test/simt/simt.cpp"), Path("test/simt/target.cpp")]
+
+
+@pytest.fixture(scope="module")
+def objects():
+    if platform.machine() != "x86_64":
+        pytest.skip("the emulator's fibers are written for x86-64")
+    native.require("g++")
+    emulated = native.compile_all("simt", EMULATE, [*toolchain.sources("*.cu"), *EMULATOR])
+    return [*emulated, *native.sanitized_c_objects(native.c_sources())]
+
+
+@pytest.mark.parametrize("schedule", native.SCHEDULES)
+def test_kernels_under_sanitizers(objects, schedule, tmp_path):
+    program = native.link(["g++", *native.SANITIZE], objects, tmp_path / "run")
+    native.assert_passes([program, schedule])
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "symptom"),
+    [
+        pytest.param("scan.cu", "__syncthreads();", "", "FAILED|ERROR", id="no block barrier"),
+        pytest.param("compress.cu", "__syncwarp();", "", "FAILED", id="no warp barrier"),
+        pytest.param(
+            "compress.cu",
+            "misalignment(to, VEC_BYTES) == 0",
+            "true",
+            "misaligned address",
+            id="misaligned vector",
+        ),
+    ],
+)
+def test_emulator_notices_a_planted_fault(objects, tmp_path, name, right, wrong, symptom):
+    source = (ROOT / "csrc/cuda" / name).read_text()
+    assert right in source
+    (tmp_path / name).write_text(source.replace(right, wrong, 1))
+    faulty = tmp_path / "faulty.o"
+    subprocess.run([*EMULATE, "-O0", "-c", tmp_path / name, "-o", faulty], cwd=ROOT, check=True)
+    others = [path for path in objects if not path.endswith(f"/{name}.o")]
+    program = native.link(["g++", *native.SANITIZE], [faulty, *others], tmp_path / "run")
+
+    done = native.run([program, "shuffled", "pack"])
+    assert done.returncode != 0
+    assert re.search(symptom, done.stdout), done.stdout
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """For each source, compiled as setup.py does, what ptxas reports and the PTX.
+
+    To save time it is for one architecture, unless TORCH_CUDA_ARCH_LIST names others.
+    """
+    nvcc = toolchain.find_nvcc()
+    if nvcc is None:
+        native.unavailable("needs nvcc")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_CUDA_ARCH_LIST", os.environ.get("TORCH_CUDA_ARCH_LIST", "9.0"))
+        compiler = nvcc.command()
+
+    def build(source, folder):
+        extra = ["-Xptxas=-v", "--Werror=all-warnings", "--keep", f"--keep-dir={folder}"]
+        command = [*compiler, *extra, "-c", source, "-o", folder / "unused.o"]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stderr, "".join(path.read_text() for path in folder.glob("*.ptx"))
+
+    sources = toolchain.sources("*.cu")
+    folders = [tmp_path_factory.mktemp(source.stem) for source in sources]
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(build, sources, folders)
+        return {source.name: result for source, result in zip(sources, results, strict=True)}
+
+
+def test_no_kernel_keeps_data_in_local_memory(compiled):
+    report = "".join(report for report, _ in compiled.values())
+    functions = re.findall(
+        r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report
+    )
+    assert len(functions) >= report.count("Compiling entry function") > 0
+    for name, stack, spilled in functions:
+        assert int(spilled) == 0, name
+        prints_counts = "_groups" in name  # printf takes its arguments on the stack
+        assert int(stack) <= (16 if prints_counts else 0), name
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("scan.cu", "a uint8 mask may hold only 0 and 1"),
+        ("scan.cu", "mask selects more than is on offer"),
+        ("scan.cu", "check is exact"),
+        ("normalize.cu", "std is zero"),
+    ],
+)
+def test_asserts_survive_ndebug(compiled, name, message):
+    _, ptx = compiled[name]
+    assert re.search(r"call[.\w]*\s+__assertfail", ptx)
+    assert ", ".join(map(str, message.encode())) in ptx
+
+
+def test_normalize_rounds_every_step(compiled):
+    _, ptx = compiled["normalize.cu"]
+    arithmetic = set(re.findall(r"\b(?:add|sub|mul|div|fma|mad|rcp)[.\w]*\.f(?:32|64)\b", ptx))
+    # ptxas never fuses an instruction that names its rounding.
+    assert arithmetic >= {f"{op}.rn.f{bits}" for op in ("mul", "sub", "div") for bits in (32, 64)}
+    assert not {op for op in arithmetic if op.startswith(("fma", "mad", "rcp"))}
+    assert all(".rn." in op for op in arithmetic if op.startswith(("mul", "sub", "div")))
+
+
+def test_no_kernel_uses_atomics(compiled):
+    for name, (_, ptx) in compiled.items():
+        assert not re.search(r"\s(atom|red)\.", ptx), name
