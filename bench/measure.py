@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ class Case:
     """
 
     name: str
-    contenders: dict[str, Contender]
+    contenders: Mapping[str, Any]  # of Contender
     targets: dict[str, float] = field(default_factory=dict)  # the least ratio, by contender
     tolerance: float = 0.0  # relative and absolute; 0 demands equal values
     threads: int = 1

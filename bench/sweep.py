@@ -161,7 +161,7 @@ def fresh_outputs() -> Iterator[Case]:
     x, mask = values(16 * MEGA), random_mask(16 * MEGA)
     for case in drop_ins("64 MB, fresh pages", x, mask):
         if not case.name.partition(",")[0].endswith("_"):
-            case.contenders = {name: case.contenders[name] for name in (OURS, STOCK)}
-            case.contenders[f"{LIMIT}: clone"] = x.clone
+            rivals = {name: case.contenders[name] for name in (OURS, STOCK)}
+            case.contenders = {**rivals, f"{LIMIT}: clone": x.clone}
             case.targets[f"{LIMIT}: clone"] = 1
             yield case

@@ -59,11 +59,12 @@ def elementwise(density: float) -> Iterator[Case]:
         )
         limits = {rival: limit for rival in case.contenders if rival.startswith(LIMIT)}
         case.targets = {STOCK: stock, **limits, **others}
-        case.contenders["NumPy"] = numpy[name]
-        if name in composed:
-            case.contenders[COMPOSED] = composed[name]
-        else:
-            case.contenders["inductor"] = inductor(*compiled[name])
+        rival = (
+            {COMPOSED: composed[name]}
+            if name in composed
+            else {"inductor": inductor(*compiled[name])}
+        )
+        case.contenders = {**case.contenders, "NumPy": numpy[name], **rival}
         yield case
 
 

@@ -202,7 +202,7 @@ Tensor masked_extreme_tangent(Arguments primals, c10::ArrayRef<Tensor> tangents,
   return masked_mean(tangents[0], ties(primals, result), primals[2], primals[3]);
 }
 
-template <typename... Indices> constexpr unsigned arguments(Indices... indices) {
+template <typename... Indices> constexpr unsigned arguments(Indices... indices) noexcept {
   return (0U | ... | (1U << indices));
 }
 

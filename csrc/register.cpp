@@ -115,7 +115,7 @@ public:
 
   void in_place(Operator op) {
     op.arguments.insert(std::string_view("Tensor").size(), "(a!)");
-    op.name += "_";
+    op.name += '_';
     const std::string writer = "_" + op.name + op.overload;
     composite(op, "Tensor(a!)", boxed<ReturnSelf>(writer));
     op.name = "_" + op.name;

@@ -16,6 +16,7 @@ tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan);
 enum { TM_BYTES_PER_THREAD = 256 * 1024 };
 
 TM_INLINE int64_t tm_ceil_div(int64_t a, int64_t b) {
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): no plan is empty
   return a <= b ? a > 0 : (a + b - 1) / b;
 }
 

@@ -1,25 +1,91 @@
 // Blend and normalize, as elementwise kernels.
 #include "tiles.h"
 
+enum {
+  CACHED_BYTES = 1 << 20,
+  SAMPLE = 256,
+  // A branch is worth skipping if it is taken at most once in this many elements. The hardware
+  // fetches the neighbours of each line too, so reading 1% of float32 values costs as much as all.
+  RARE = 64,
+  RARE_IF_NARROW = 512,
+};
+
+static void copy_run(char *out, tm_run from, int64_t n, int width) {
+  if (from.uniform) {
+    tm_fill(out, n * width, from.data, width);
+  } else if (from.data != out) {
+    memcpy(out, from.data, (size_t)(n * width));
+  }
+}
+
+static tm_run advanced(tm_run run, int64_t bytes) {
+  return (tm_run){run.uniform ? run.data : run.data + bytes, run.uniform};
+}
+
+// Where the mask nearly always takes one branch, copies that and patches in the other. `n` is at
+// most TM_BLOCK. Returns false, having written nothing, for any other mask.
+static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear,
+                           int64_t n, int width) {
+  const int64_t once_in = width == 4 ? RARE_IF_NARROW : RARE;
+  const int64_t sampled = tm_kernels->reduce->count(mask, SAMPLE);
+  const bool mostly_set = sampled > SAMPLE / 2;
+  const tm_run usual = mostly_set ? if_set : if_clear;
+  const tm_run rare = mostly_set ? if_clear : if_set;
+  if (tm_min(sampled, SAMPLE - sampled) > SAMPLE / once_in || rare.data == out) {
+    return false;
+  }
+  uint64_t bits[TM_BLOCK_WORDS];
+  const int64_t set = tm_kernels->select->to_bits(bits, mask, n);
+  const int64_t count = mostly_set ? n - set : set;
+  if (count > n / once_in) {
+    return false;
+  }
+  int64_t offsets[TM_BLOCK / RARE];
+  for (int64_t i = 0, found = 0; found < count; i += 64) {
+    uint64_t word = mostly_set ? ~bits[i / 64] : bits[i / 64];
+    for (; word && found < count; word &= word - 1, found++) {
+      offsets[found] = (i + __builtin_ctzll(word)) * width;
+      __builtin_prefetch(advanced(rare, offsets[found]).data);
+    }
+  }
+  copy_run(out, usual, n, width);
+  for (int64_t i = 0; i < count; i++) {
+    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the loop above stored `count` offsets
+    tm_copy_short(out + offsets[i], advanced(rare, offsets[i]).data, width);
+  }
+  return true;
+}
+
 static void blend_run(const void *options, char *out, const tm_run *in, int64_t n) {
   const tm_blend_plan *plan = options;
   const int width = plan->nest.operand[TM_OUT].width;
   const uint8_t *mask = (const uint8_t *)in[TM_MASK].data;
-  if (!in[TM_MASK].uniform) {
-    const tm_blend_fn blend = plan->to_bool ? tm_kernels->blend->blend_to_bool
-                                            : tm_kernels->blend->blend[tm_width_index(width)];
+  const tm_blend_fn blend = plan->to_bool ? tm_kernels->blend->blend_to_bool
+                                          : tm_kernels->blend->blend[tm_width_index(width)];
+  if (in[TM_MASK].uniform) {
+    const tm_run taken = in[*mask ? TM_IF_SET : TM_IF_CLEAR];
+    if (!plan->to_bool) {
+      copy_run(out, taken, n, width);
+    } else if (taken.uniform) {
+      memset(out, *taken.data != 0, (size_t)n);
+    } else {
+      blend(out, (const uint8_t *)taken.data, taken, taken, n);
+    }
+    return;
+  }
+  // Sparing reads pays only out of cache, and where a cache line holds few elements.
+  if (width < 4 || plan->nest.numel * width < CACHED_BYTES) {
     blend(out, mask, in[TM_IF_SET], in[TM_IF_CLEAR], n);
     return;
   }
-  const tm_run taken = in[*mask ? TM_IF_SET : TM_IF_CLEAR];
-  if (plan->to_bool && taken.uniform) {
-    memset(out, *taken.data != 0, (size_t)n);
-  } else if (plan->to_bool) {
-    tm_kernels->blend->blend_to_bool(out, (const uint8_t *)taken.data, taken, taken, n);
-  } else if (taken.uniform) {
-    tm_fill(out, n * width, taken.data, width);
-  } else if (taken.data != out) {
-    memcpy(out, taken.data, (size_t)(n * width));
+  for (int64_t done = 0; done < n; done += TM_BLOCK) {
+    const int64_t part = tm_min(TM_BLOCK, n - done);
+    const tm_run if_set = advanced(in[TM_IF_SET], done * width);
+    const tm_run if_clear = advanced(in[TM_IF_CLEAR], done * width);
+    char *to = out + done * width;
+    if (part < 4 * SAMPLE || !blend_lopsided(to, mask + done, if_set, if_clear, part, width)) {
+      blend(to, mask + done, if_set, if_clear, part);
+    }
   }
 }
 

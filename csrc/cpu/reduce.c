@@ -8,6 +8,9 @@
 #include <math.h>
 #include <stdatomic.h>
 
+// Buffers are filled by kernels behind pointers, and to lengths that the analyzer cannot follow.
+// NOLINTBEGIN(clang-analyzer-core.*)
+
 enum {
   LANES = 1024,           // outputs in a strip, and the most elements in one call of a fold
   STRIP_ACROSS = 64,      // outputs in a strip when each is folded on its own
@@ -210,13 +213,12 @@ static void reduce_down(const job *work, results into, const int64_t *start, int
                         int64_t first, int64_t last) {
   const tm_operand *mask = &work->kept.operand[TM_MASK];
   const bool by_lane = mask->stride[0] != 0;
-  _Alignas(64) uint8_t counts[LANES];
-  memset(counts, 0, (size_t)tm_min(tm_max(n, 0), LANES));
+  _Alignas(64) uint8_t counts[LANES] = {0};
+  row rows[COUNT_DEPTH];
   tm_place place;
   tm_place_seek(&place, &work->reduced, 0, first);
   for (int64_t at = first; at < last; at += COUNT_DEPTH) {
     const int visited = (int)tm_min(COUNT_DEPTH, last - at);
-    row rows[COUNT_DEPTH];
     int kept = 0;
     for (int i = 0; i < visited; i++, tm_place_next(&place, &work->reduced, 0)) {
       rows[kept] = (row){mask->data + start[TM_MASK] + place.offset[TM_MASK],
@@ -241,7 +243,7 @@ TM_INLINE void store_reals(const tm_reduction *plan, char *restrict out, int64_t
       value += from.errors[i];
     }
     value = mean ? value / (double)from.counts[i] : value;
-    char element[8];
+    char element[8] = {0};
     if (dtype == TM_FLOAT64) {
       *(tm_f64 *)element = value;
     } else if (dtype == TM_FLOAT32) {
@@ -284,8 +286,9 @@ static void store(const job *work, char *out, results from, int64_t n) {
                 2);
   } else {
     for (int64_t i = 0; i < n; i++) { // little-endian, so the low bytes of a total come first
-      const void *value = from.counts[i] ? (const void *)&from.totals[i] : &plan->empty;
-      tm_copy_short(out + i * stride, value, result->width);
+      const uint64_t value =
+          from.counts[i] ? (uint64_t)from.totals[i].integer : plan->empty.words[0];
+      tm_copy_short(out + i * stride, (const char *)&value, tm_min(result->width, sizeof value));
     }
   }
 }
@@ -402,7 +405,7 @@ static void split(job *work) {
   work->strips = work->strips_in_row * (work->kept.numel / work->kept.size[0]);
   work->chunk = length;
   if (work->strips < FEW_STRIPS) {
-    const int64_t even = tm_ceil_div(length, MOST_TASKS / work->strips);
+    const int64_t even = tm_ceil_div(length, MOST_TASKS / tm_max(work->strips, 1));
     work->chunk = work->across ? tm_ceil_div(even, LEAST_CHUNK_ACROSS) * LEAST_CHUNK_ACROSS
                                : tm_max(even, LEAST_CHUNK_DOWN);
   }
@@ -434,3 +437,5 @@ tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan) {
   }
   return TM_OK;
 }
+
+// NOLINTEND(clang-analyzer-core.*)

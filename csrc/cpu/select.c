@@ -106,7 +106,7 @@ static void move_long_rows(const job *work, const block *part) {
     if (rows * bytes >= LONG_COPY_BYTES) {
       memcpy(to, from, (size_t)(rows * bytes));
     } else {
-      const char *later = spread + set[tm_min(k + lookahead, count - 1)] * row_bytes;
+      const char *later = spread + set[tm_max(k, tm_min(k + lookahead, count - 1))] * row_bytes;
       tm_kernels->select->copy_and_prefetch(to, from, bytes, later);
     }
   }

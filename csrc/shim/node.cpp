@@ -202,7 +202,8 @@ private:
       node = make_node(kind, op, *derivative_, arguments);
     }
     run(op, keys, stack);
-    const Tensor result = (in_place ? arguments[0] : *(stack->end() - returns)).toTensor();
+    const Tensor result =
+        (in_place ? arguments[0] : torch::jit::peek(*stack, 0, returns)).toTensor();
     if (!autograd::isDifferentiableType(result.scalar_type())) {
       return;
     }

@@ -49,7 +49,10 @@ TM_INLINE void normalize_elements(char *out, const char *image, const char *mean
 TM_INLINE void normalize(char *out, const char *image, tm_run mean, tm_run std, double scale,
                          int64_t n, tm_dtype from, tm_dtype to) {
   const bool wide = from == TM_FLOAT64 || to == TM_FLOAT64;
-  const int64_t first = wide ? 0 : normalize_vectors(out, image, mean, std, scale, n, from, to);
+  int64_t first = 0;
+  if (!wide) {
+    first = normalize_vectors(out, image, mean, std, scale, n, from, to);
+  }
   if (mean.uniform && std.uniform) {
     // Copies, which the compiler can see that the stores do not change.
     char values[2][8];
