@@ -1,8 +1,8 @@
 """Under torch.compile, turns pointwise operators into primitives that inductor can fuse.
 
 On the CPU, inductor loads a bool from memory with a branch for each element, and assumes that the
-byte is 0 or 1. A torchmask kernel therefore first turns such a mask into uint8, which inductor
-loads as vectors. bench/fusion.py measures the result against the stock chain.
+byte is 0 or 1. A torchmask kernel therefore first turns such a mask into float16, the smallest
+type that inductor loads quickly with both AVX2 and AVX-512. bench/fusion.py measures the result.
 """
 
 from collections.abc import Callable
@@ -50,10 +50,8 @@ def _fusable_mask(opaque: Opaque, mask: Tensor) -> Tensor:
     for dim, stride in enumerate(mask.stride()):
         if isinstance(stride, int) and stride == 0:
             distinct = distinct[(*[slice(None)] * dim, slice(1))]
-    one, zero = (mask.new_full((), value, dtype=torch.uint8) for value in (1, 0))
-    as_bytes = opaque(ops.where.default, distinct, one, zero)
-    # Inductor has vector code to widen bytes to floats, but none to widen a comparison of bytes.
-    return (as_bytes.float() != 0).expand(mask.shape)
+    one, zero = (mask.new_full((), value, dtype=torch.float16) for value in (1, 0))
+    return (opaque(ops.where.default, distinct, one, zero).float() != 0).expand(mask.shape)
 
 
 def _can_fuse(mask: Tensor, *operands: Any) -> bool:

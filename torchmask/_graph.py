@@ -15,15 +15,21 @@ from torchmask._library import has_kernels
 from torchmask._private import example_of
 
 _ASSERTS = (_private.SIZE_ASSERT, _private.assert_on_device)
-_IN_PLACE_OPERATORS = {"setitem", "delitem"} | {
-    name for name in dir(operator) if name.startswith("i") and hasattr(operator, name[1:])
-}
+_MASK_OPERATORS = [
+    getattr(operator, name)
+    for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
+]
+_MASK_FUNCTIONS = ("bool", "isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or")
+_RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 
 
 def tensor_of(argument: Any) -> Any:
     """The traced value of a plain tensor on a device that torchmask serves, or else None."""
     value = example_of(argument)
-    return value if _private.is_plain_example(value) and has_kernels(value) else None
+    if not (_private.is_plain_example(value) and has_kernels(value)):
+        return None
+    # A traced value has only its last shape.
+    return None if any(name_of(user) in _RESHAPING for user in argument.users) else value
 
 
 def name_of(node: Any) -> str | None:
@@ -75,21 +81,24 @@ def is_writable(self: Tensor, *others: Tensor) -> bool:
     return not any(_private.share_storage(self, other) for other in others)
 
 
-def _only_reads(node: Node) -> bool:
-    if (mutates := _private.mutates(node.target)) is not None:
-        return not mutates
+def _may_write(node: Node) -> list[Any]:
+    """The arguments that a call could change."""
     name = getattr(node.target, "__name__", str(node.target))
     if getattr(operator, name, None) is node.target:
-        return name not in _IN_PLACE_OPERATORS
-    is_native = node.op == "call_method" or isinstance(node.target, BuiltinFunctionType)
-    # Batch and instance norms update their statistics, and fake quantization its observer.
-    writes = name.endswith("_") or "out" in node.kwargs or "_norm" in name or "quant" in name
-    return is_native and not writes
+        in_place = name == "setitem" or (name.startswith("i") and name != "invert")
+        return [node.args[0]] if in_place else []
+    writes = _private.mutates(node.target)
+    if writes is None:
+        is_native = node.op == "call_method" or isinstance(node.target, BuiltinFunctionType)
+        # Batch and instance norms update their statistics, and fake quantization its observer.
+        marked = name.endswith("_") or "out" in node.kwargs or "_norm" in name or "quant" in name
+        writes = marked or not is_native
+    return node.all_input_nodes if writes else []
 
 
 def unchanged_between(first: Node, last: Node, watched: Iterable[Node]) -> bool:
     """Whether `last` sees the same tensors, grad mode and autocast mode that `first` did."""
-    tensors = [example_of(each) for each in watched]
+    tensors = [value for value in map(example_of, watched) if isinstance(value, Tensor)]
 
     def may_alias(value: Any) -> bool:
         if isinstance(value, (tuple, list)):
@@ -102,8 +111,21 @@ def unchanged_between(first: Node, last: Node, watched: Iterable[Node]) -> bool:
     while node is not last:
         if node.op.startswith("call") and node.target not in _ASSERTS:
             is_effect = example_of(node) is None and node.target is not operator.setitem
-            touches = any(may_alias(example_of(each)) for each in node.all_input_nodes)
-            if is_effect or (touches and not _only_reads(node)):
+            if is_effect or any(may_alias(example_of(each)) for each in _may_write(node)):
                 return False
         node = node.next
     return True
+
+
+def same_value(a: Any, b: Any, at: Node) -> bool:
+    """Whether two arguments are equal when `at` runs, as the masks of `y[~m] = z[~m]` are."""
+    if a is b or not (isinstance(a, Node) and isinstance(b, Node)):
+        return a is b or (type(a) is type(b) and a == b)
+    return (
+        a.target == b.target
+        and (name_of(a) in _MASK_FUNCTIONS or a.target in _MASK_OPERATORS)
+        and not (a.kwargs or b.kwargs)
+        and len(a.args) == len(b.args)
+        and all(same_value(x, y, at) for x, y in zip(a.args, b.args, strict=True))
+        and all(unchanged_between(each, at, [each, *each.all_input_nodes]) for each in (a, b))
+    )

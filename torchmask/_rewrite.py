@@ -16,6 +16,7 @@ from torchmask._graph import (
     broadcasts_to,
     is_writable,
     name_of,
+    same_value,
     tensor_of,
     unchanged_between,
 )
@@ -147,61 +148,70 @@ def _replace(node: Node, target: Callable[..., Any], *args: Any) -> None:
     node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
 
 
+def _selection_by(mask: Node, value: Any, user: Node, assignment: Node) -> _Selection | None:
+    """`value`, if it selects with the mask of the assignment."""
+    found = _Selection.of(value, user, assignment)
+    return found if found and same_value(found.mask, mask, assignment) else None
+
+
+def _addend(assignment: Node) -> tuple[_Selection, Any] | None:
+    """The `y[m]` and the `v` of `y[m] += v` or `y[m] = y[m] + v`."""
+    operands: Any = assignment.args
+    self, mask, total = operands
+    if not (isinstance(total, Node) and total.target in (operator.iadd, operator.add)):
+        return None
+    old, addend = _selection_by(mask, total.args[0], total, assignment), total.args[1]
+    found = (
+        old is not None
+        and old.source is self
+        and list(total.users) == [assignment]
+        and example_of(total).dtype == example_of(self).dtype
+        and example_of(total).dim() == example_of(old.node).dim()
+        and unchanged_between(total, assignment, total.all_input_nodes)
+    )
+    return (old, addend) if old and found else None
+
+
 def _rewrite_assignment(node: Node) -> None:
     operands: Any = node.args
     self, mask, value = operands
     if not (_is_indexed_by_mask(self, mask) and is_writable(example_of(self), example_of(mask))):
         return
-    written = example_of(self)
+    written, total = example_of(self), value
     row = written.shape[example_of(mask).dim() :]
+    old, value = _addend(node) or (None, value)
+    given, pointwise = tensor_of(value), add_where if old else assign_where
+    other = _selection_by(mask, value, total if old else node, node)
 
-    addition, old = None, None
-    if isinstance(value, Node) and value.target in (operator.iadd, operator.add):
-        old = _Selection.of(value.args[0], value, node)
-        if old and (old.source, old.mask) == (self, mask) and list(value.users) == [node]:
-            addition, value = value, value.args[1]
-            if example_of(addition).dtype != written.dtype or len(example_of(addition).shape) != (
-                1 + len(row)
-            ):
-                return
-            if isinstance(value, Node) and not unchanged_between(addition, node, [value]):
-                return
-
-    given = tensor_of(value)
-    if given is None:
-        # Inductor already fuses the assignment of a number.
-        if not (addition and isinstance(example_of(value), (int, float, torch.SymInt))):
+    if given is None:  # inductor already fuses the assignment of a number
+        if not (old and isinstance(example_of(value), (int, float, torch.SymInt))):
             return
-    elif given.device != written.device or not (addition or given.dtype == written.dtype):
+        _replace(node, pointwise, self, mask, value)
+    elif given.device != written.device or not (old or given.dtype == written.dtype):
         return
-
-    other = _Selection.of(value, addition or node, node)
-    pointwise = add_where if addition else assign_where
-    if other and other.mask is mask:
+    elif other:
         source = example_of(other.source)
         if source.dim() != written.dim() or not broadcasts_to(source.shape, written.shape):
             return
         _replace(node, pointwise, self, mask, other.source)
+    elif not old and _private.share_storage(written, given):
+        return  # an error in PyTorch
+    elif broadcasts_to(given.shape, (1, *row)):
+        _replace(node, pointwise, self, mask, value)
+    elif (
+        given.dim() == 1 + len(row)
+        and given.dtype == written.dtype
+        and broadcasts_to(given.shape[1:], row)
+        and not free_unbacked_symbols(given.shape[0])  # it could turn out to be 1, and broadcast
+    ):
+        _replace(node, assign_rows, self, mask, value, old is not None)
     else:
-        other = None
-        if given is not None and not addition and _private.share_storage(written, given):
-            return
-        if given is None or broadcasts_to(given.shape, (1, *row)):
-            _replace(node, pointwise, self, mask, value)
-        elif (
-            given.dim() == 1 + len(row)
-            and given.dtype == written.dtype
-            and broadcasts_to(given.shape[1:], row)
-            # A length that depends on data could turn out to be 1, which broadcasts.
-            and not free_unbacked_symbols(given.shape[0])
-        ):
-            _replace(node, assign_rows, self, mask, value, bool(addition))
-        else:
-            return
-    if addition and old:
-        node.graph.erase_node(addition)
+        return
+
+    if old:
+        node.graph.erase_node(total)
         old.erase()
-    if other and not (addition and old and other.node is old.node):
+    if other and other != old:
         other.erase()
 
 

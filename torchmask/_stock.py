@@ -128,6 +128,7 @@ def _check_operands(mask: Any, *others: Any) -> None:
     _require(isinstance(mask, Tensor), "mixed indices")
     for each in (mask, *others):
         if type(each) in _NUMBERS:
+            _require(type(each) is not int or each < 2**63, "an integer beyond int64")
             continue
         _require(type(each) in _PLAIN, "a subclass, or neither a tensor nor a number")
         _require(each.layout == torch.strided and not each.is_nested, "a sparse or nested tensor")

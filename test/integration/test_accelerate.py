@@ -110,8 +110,10 @@ def outcome(call, operand_makers, context):
     seen["bits"] = seen["bits"].as_strided([result.numel()], [1]).view(torch.uint8).tolist()
     if result.requires_grad:
         generator = torch.Generator().manual_seed(0)
-        upstream = torch.randn(result.shape[::-1], generator=generator).to(result.dtype)
-        upstream = upstream.permute(tuple(reversed(range(result.dim()))))
+        upstream = torch.randn(result.shape[::-1], generator=generator)
+        if call is CALLS["where"]:  # the sum for a broadcast branch may be taken in another order
+            upstream = (upstream * 2).round()
+        upstream = upstream.to(result.dtype).permute(tuple(reversed(range(result.dim()))))
         try:
             gradients = torch.autograd.grad(result, leaves, upstream, allow_unused=True)
         except RuntimeError as error:  # PyTorch fills an expanded tensor, then fails here
@@ -197,6 +199,7 @@ def shift_onto_itself(x):
         (lambda x: torch.where(MASK, x.half(), -1e9), "rejects"),
         (lambda x: x.half().masked_fill(MASK, -1e9), "rejects"),
         (lambda x: x.masked_scatter(MASK, x[0]), "rejects"),
+        (lambda x: x.__setitem__(MASK, 2**63), "beyond int64"),
         (lambda x: x.masked_fill(MASK.byte(), 0), "not bool"),
         (lambda x: x.to("meta").masked_fill(MASK.to("meta"), 0).shape, "device"),
         (lambda x: x.to_sparse()[MASK], "sparse"),
@@ -211,7 +214,7 @@ def test_what_is_passed_on_is_reported(call, reason):
     def run():
         try:
             return repr(call(torch.arange(9.0).view(3, 3)))
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             return f"{type(error)}: {error}"
 
     with torchmask.accelerate() as report:

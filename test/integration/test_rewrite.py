@@ -41,6 +41,8 @@ REWRITTEN = [
     "y[m] = y.flip(0)[m]",
     "k = y > 0; y[k] = z[k]",
     "y.transpose(0, 1)[m.t()] = rows",
+    "y[~m] = z[~m]",
+    "y[(y > 0) & ~z.isnan()] += z[(y > 0) & ~z.isnan()]",
     "y[m] = rows",
     "y[m] = rows[:, :1]",
     "y[m] = rows[0]",
@@ -51,6 +53,7 @@ REWRITTEN = [
     "y[m] += rows[0].double()",
     "y[m] += z[m]",
     "y[m] += y[m]",
+    "y[m] += y[0, 0]",
     "y[m] += torch.nn.functional.linear(rows, y[0, :1].expand(5, 5).detach().clone())",
     "y[m] = y[m] + rows",
     "y[m] = z[m]; y[m] += rows; return z[m].sum()",
@@ -72,6 +75,11 @@ def test_the_pattern_loses_its_data_dependent_shapes(body):
 
 LEFT_ALONE = [
     "y[m] = z[m.flip(1)]",
+    "k = m.clone(); s = z.detach()[k]; k &= m.flip(1); return s.sum()",
+    "k = y * 1; k[m] += z[0, 0]; k.unsqueeze_(-1); return k",
+    "k = m.clone(); s = z[~k]; k.copy_(m.flip(1)); y[~k] = s",
+    "k = ~m; k.copy_(~m.flip(1)); y[k] = z[~m]",
+    "k = torch.arange(6).view(2, 3) % 3; y[k == 0] = z[k == 1]",
     "s = z[m]; z.mul_(2); y[m] = s",
     "s = z[m]; z[0].zero_(); y[m] = s",
     "s = z[m]; z[0] = 1; y[m] = s",
