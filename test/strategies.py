@@ -27,7 +27,7 @@ def dtypes(among=ALL_DTYPES):
 @st.composite
 def shapes(draw, min_dims=0):
     """Tiny and empty, or around the vector lengths, or long enough for many tiles and threads."""
-    budget = draw(st.sampled_from([0] * 8 + [3_000] * 14 + [40_000] * 12 + [300_000] * 5 + [2**21]))
+    budget = draw(st.sampled_from([0] * 4 + [3_000] * 7 + [40_000] * 5 + [500_000] * 4 + [2**21]))
     if budget == 0:
         sizes = st.sampled_from([1, 2, 3, 4, 5, 1, 2, 3, 0])
         return tuple(draw(st.lists(sizes, min_size=min_dims, max_size=max(5, min_dims))))
