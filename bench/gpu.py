@@ -301,6 +301,7 @@ def main() -> int:
     hardware = "none: a rehearsal" if arguments.rehearse else torch.cuda.get_device_name()
     results: dict[str, Any] = {}
     report = {"gpu": hardware, "torch": torch.__version__, "bytes": nbytes, "results": results}
+    print(f"GPU: {hardware}")
     torch.manual_seed(0)
     for name in WORK:
         try:

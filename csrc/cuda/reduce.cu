@@ -76,6 +76,14 @@ TM_DEVICE void fold_lanes(const Batch &batch, const Rule &rule, typename Element
   }
 }
 
+// Apart from the loads, so that all of them are issued before the first is waited for.
+TM_DEVICE void settle_masks(Batch &batch) {
+#pragma unroll
+  for (int k = 0; k < VECTORS; k++) {
+    batch.keep[k] = to_bools(batch.keep[k]);
+  }
+}
+
 // The number of kept elements in each lane, a byte for each.
 TM_DEVICE Vec count_lanes(const Batch &batch) {
   Vec counts = {};
@@ -151,10 +159,7 @@ TM_DEVICE Partial<typename Elements::Total> fold_inner(const ReduceArgs<Walk> &a
     for (int k = 0; k < VECTORS; k++) {
       batch.keep[k] = load_lanes<1, LANES>(args.mask.reduced, mask, first + k * spacing);
     }
-#pragma unroll
-    for (int k = 0; k < VECTORS; k++) {
-      batch.keep[k] = to_bools(batch.keep[k]);
-    }
+    settle_masks(batch);
     if constexpr (Elements::HAS_VALUES) {
 #pragma unroll
       for (int k = 0; k < VECTORS; k++) {
@@ -199,10 +204,7 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
         batch.keep[k] = load_lanes<1, Lanes>(args.mask.kept, mask, output);
       }
     }
-#pragma unroll
-    for (int k = 0; k < VECTORS; k++) {
-      batch.keep[k] = to_bools(batch.keep[k]);
-    }
+    settle_masks(batch);
     if constexpr (Elements::HAS_VALUES) {
 #pragma unroll
       for (int k = 0; k < VECTORS; k++) {

@@ -177,9 +177,8 @@ char *modelled(const tensor *of, const extents *shape, int64_t index) {
 
 void enter_memory_space(bool host) {
   for (int i = 0; TARGET_IS_DEVICE && i < tensor_count; i++) {
-    if (tensors[i].view.on_host == host) {
-      ASAN_UNPOISON_MEMORY_REGION(tensors[i].memory, tensors[i].bytes);
-    } else {
+    ASAN_UNPOISON_MEMORY_REGION(tensors[i].memory, tensors[i].bytes);
+    if (tensors[i].view.on_host != host) {
       ASAN_POISON_MEMORY_REGION(tensors[i].memory, tensors[i].bytes);
     }
   }

@@ -123,7 +123,6 @@ __attribute__((format(printf, 1, 2), noreturn)) void fail(const char *format, ..
 
 int dtype_width(tm_dtype dtype);
 bool is_floating(tm_dtype dtype);
-double unit_roundoff(tm_dtype dtype);
 double round_to(double value, tm_dtype dtype);
 double read_real(const char *element, tm_dtype dtype);
 void write_real(char *element, tm_dtype dtype, double value);

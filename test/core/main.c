@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { SHORT_LENGTHS = 70, LONGEST_LOG2 = 18, RANDOM_SHAPES = 800 };
+enum { SHORT_LENGTHS = 70, LONGEST_LOG2 = 18, RANDOM_SHAPES = 1100 };
 
 static const int WIDTHS[] = {1, 2, 4, 8, 16};
 static const char *const SCHEDULES[] = {"ascending", "descending", "shuffled"};
@@ -45,6 +45,16 @@ static int64_t boundary_length(int64_t index) {
   return past < 0 ? index : (INT64_C(128) << past / 3) + past % 3 - 1;
 }
 
+// Few elements, in more dimensions than any fast path takes.
+static extents deep_shape(void) {
+  extents shape = {.ndim = MAX_RANK};
+  for (int d = 0; d < MAX_RANK; d++) {
+    shape.size[d] = 2 + one_in(3);
+  }
+  shape.size[below(MAX_RANK)] = one_in(2) ? 16 : 3;
+  return shape;
+}
+
 static extents random_shape(void) {
   static const int64_t SIZES[] = {1,  1,   2,   2,   3,    3,    3,    4,   4,  5,
                                   7,  8,   12,  16,  17,   24,   31,   32,  33, 48,
@@ -80,7 +90,7 @@ static void run_scenarios(const suite *of) {
     if (number < boundaries) {
       given.shape = (extents){1, {boundary_length(number / LENGTH(WIDTHS))}};
     } else {
-      given.shape = random_shape();
+      given.shape = one_in(3) ? deep_shape() : random_shape();
       given.plain = one_in(5);
     }
     if (number >= boundaries || is_affordable(&given, number)) {

@@ -16,15 +16,8 @@ bool is_floating(tm_dtype dtype) {
   return dtype == TM_FLOAT16 || dtype == TM_BFLOAT16 || dtype == TM_FLOAT32 || dtype == TM_FLOAT64;
 }
 
-static int fraction_bits(tm_dtype dtype) {
-  if (dtype_width(dtype) == 2) {
-    return dtype == TM_FLOAT16 ? 10 : 7;
-  }
-  return dtype == TM_FLOAT32 ? 23 : 52;
-}
-
-double unit_roundoff(tm_dtype dtype) {
-  return ldexp(1, -1 - fraction_bits(dtype));
+static int fraction_bits(tm_dtype half) {
+  return half == TM_FLOAT16 ? 10 : 7;
 }
 
 static int half_bias(tm_dtype dtype) {

@@ -1,6 +1,7 @@
 // Masked reductions, and reductions of a mask.
 #include "harness.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -78,8 +79,8 @@ static tally *take_tallies(const reduction *of) {
 static double accept_close(double result, const tally *own, tm_reduce_op op, tm_dtype dtype) {
   const long double divisor = op == TM_MEAN ? (long double)own->kept : 1;
   const double exact = (double)(own->sum / divisor);
-  const double slack = 16 * unit_roundoff(dtype == TM_FLOAT64 ? dtype : TM_FLOAT32) *
-                       (double)(own->magnitude / divisor);
+  const double epsilon = dtype == TM_FLOAT64 ? DBL_EPSILON : FLT_EPSILON;
+  const double slack = 8 * epsilon * (double)(own->magnitude / divisor);
   const bool close =
       result >= round_to(exact - slack, dtype) && result <= round_to(exact + slack, dtype);
   return close ? result : exact;
@@ -129,7 +130,9 @@ static void run_masked_reduce(const reduction *of) {
 
 static uint64_t random_dims(const extents *shape) {
   const uint64_t all = (UINT64_C(1) << shape->ndim) - 1;
-  return shape->ndim == 1 && !one_in(8) ? all : random_bits() & all;
+  const uint64_t one = UINT64_C(1) << below(shape->ndim + (shape->ndim == 0));
+  const uint64_t choices[] = {all, one, ~one, random_bits(), random_bits()};
+  return shape->ndim == 1 && !one_in(8) ? all : PICK(choices) & all;
 }
 
 // Modest values of one sign or both, with a few special ones, and at times NaN wherever dropped.
@@ -167,8 +170,22 @@ void check_masked_reduce(const scenario *given) {
   run_masked_reduce(&plan);
 }
 
-// Adding one value over and over is the worst case for a running float32 sum.
+// Long enough to be shared between tasks, over dimensions that the mask keeps from merging.
+static void check_deep_sum(tm_dtype dtype) {
+  reduction plan = {.shape = {5, {9, 9, 9, 9, 9}}, .dims = 31, .op = TM_SUM};
+  plan.mask = new_mask(&(extents){5, {9, 1, 9, 1, 9}}, CONTIGUOUS);
+  plan.self = new_tensor(&plan.shape, dtype, dtype_width(dtype), CONTIGUOUS);
+  if (is_floating(dtype)) {
+    fill_reals(&plan);
+  }
+  run_masked_reduce(&plan);
+  end_case();
+}
+
 void check_long_sums(void) {
+  check_deep_sum(TM_FLOAT32);
+  check_deep_sum(TM_INT32);
+  // Adding one value over and over is the worst case for a running float32 sum.
   static const extents SHAPES[] = {{2, {1 << 20, 1}}, {2, {1 << 15, 24}}};
   for (int i = 0; i < LENGTH(SHAPES); i++) {
     reduction plan = {.shape = SHAPES[i], .dims = 1, .op = TM_SUM};

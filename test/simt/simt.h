@@ -25,7 +25,7 @@
 #define printf(...) simt::print(__VA_ARGS__)
 
 struct dim3 {
-  explicit dim3(unsigned length = 1) : x(length) {}
+  constexpr explicit dim3(unsigned length = 1) noexcept : x(length) {}
   unsigned x;
 };
 

@@ -59,6 +59,11 @@ static void check_runtime_errors() {
     end_call(tm_mask_indices(context, &packed, &mask->view, 0), TM_DEVICE_ERROR, "configuration");
     EXPECT(simt::machine.launches == launch + 1);
   }
+  tensor *endless = new_array(1, TM_BOOL, 1);
+  endless->shape.size[0] = INT64_C(1) << 50;
+  endless->strides[0] = 0;
+  end_call(tm_bool_not(begin_call(), &endless->view, &endless->view), TM_BAD_ARGUMENT, "grid");
+
   begin_call()->device = simt::DEVICES;
   end_call(tm_mask_indices(&call_context, &packed, &mask->view, 0), TM_DEVICE_ERROR, "ordinal");
 }
