@@ -129,10 +129,9 @@ struct tm_backend {
   tm_status (*begin)(tm_context *context, bool will_sync);
   // Fails, or asserts on the device, if a byte of a uint8 mask is above 1.
   tm_status (*check_mask)(tm_context *context, const tm_walk *mask, int64_t numel);
-  // Counts the set positions by tile. With `report`, also stores `*count`. The `packed` fields may
-  // not be known yet.
+  // Counts the set positions by tile, and stores a non-NULL `count`. Unless synchronous, it also
+  // asserts the check, except that with `report` the `packed` fields are not known yet.
   tm_status (*scan)(tm_context *context, tm_selection *selection, bool report);
-  // Unless synchronous, these two assert the check before they write, and store a non-NULL `count`.
   tm_status (*compress)(tm_context *context, const tm_selection *selection);
   tm_status (*expand)(tm_context *context, const tm_selection *selection);
   tm_status (*blend)(tm_context *context, const tm_blend_plan *plan);

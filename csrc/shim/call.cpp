@@ -72,8 +72,11 @@ Tensor contiguous_copy(const Tensor &input) {
 
 } // namespace
 
-Tensor contiguous(const Tensor &input) {
-  return input.is_contiguous() ? input : contiguous_copy(input);
+Tensor contiguous(Tensor input) {
+  if (input.is_contiguous()) {
+    return input;
+  }
+  return contiguous_copy(input);
 }
 
 std::string_view public_name(const c10::OperatorHandle &op) {
@@ -146,7 +149,7 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
     }
   }
   if (in_place_) {
-    check_writable(tensor(0));
+    prepare_to_write(tensor(0));
   }
   scratch = [](tm_context *context, size_t bytes) {
     auto *call = static_cast<Call *>(context);
@@ -170,7 +173,7 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
   }
 }
 
-void Call::check_writable(const Tensor &self) const {
+void Call::prepare_to_write(const Tensor &self) {
   bool overlaps = false;
   if (self.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     for (int64_t d = 0; d < self.dim(); d++) {
@@ -189,6 +192,7 @@ void Call::check_writable(const Tensor &self) const {
               self.sym_sizes(), ", strides ", self.sym_strides(), "); clone() it first");
   if (!is_meta()) {
     self.mutable_data_ptr(); // ends copy-on-write sharing
+    written_ = view_of(self);
   }
 }
 
@@ -246,9 +250,8 @@ Tensor Call::apart_from_self(const Tensor &input) const {
   if (!in_place_) {
     return input;
   }
-  const tm_view self = view_of(arguments_[0].toTensor());
   const tm_view other = view_of(input);
-  if (!tm_may_overlap(&self, &other) && !input.is_conj() && !input.is_neg()) {
+  if (!tm_may_overlap(&written_, &other) && !input.is_conj() && !input.is_neg()) {
     return input;
   }
   return contiguous_copy(without_repeats(input)).expand(input.sizes());
@@ -259,6 +262,9 @@ Tensor Call::stored_like_self(const Tensor &input) const {
     return input;
   }
   const Tensor &self = arguments_[0].toTensor();
+  if (!self.is_conj() && !self.is_neg()) {
+    return apart_from_self(input);
+  }
   const Tensor conjugated = self.is_conj() ? input.conj() : input;
   return apart_from_self(self.is_neg() ? conjugated._neg_view() : conjugated);
 }

@@ -29,7 +29,7 @@ tm_dtype core_dtype(at::ScalarType dtype);
 tm_view view_of(const Tensor &tensor);
 
 // `input.contiguous()` at any alignment.
-Tensor contiguous(const Tensor &input);
+Tensor contiguous(Tensor input);
 
 // One element in host memory.
 struct Element {
@@ -70,7 +70,7 @@ public:
   void check(tm_status status) const;
 
 private:
-  void check_writable(const Tensor &self) const;
+  void prepare_to_write(const Tensor &self);
   void *allocate_scratch(size_t bytes);
   void allocate_rows(tm_packed &packed) const;
   template <typename Body> bool without_throwing(const Body &body) noexcept;
@@ -78,6 +78,7 @@ private:
   const c10::OperatorHandle &op_;
   Arguments arguments_;
   bool in_place_;
+  tm_view written_{}; // self, in place
   at::Device device_ = at::kCPU;
   c10::OptionalDeviceGuard device_guard_;
 
