@@ -92,6 +92,7 @@ def multimodal_merge() -> Case:
         OURS: with_backward(torchmask.masked_scatter, text, mask, image),
         STOCK: with_backward(torch.masked_scatter, text, mask, image),
         COMPOSED: with_backward(by_index, text, image),
+        f"{LIMIT}: three clones": lambda: [each.detach().clone() for each in (text, text, image)],
     }
     return Case("multimodal merge, forward and backward", contenders, {STOCK: 25, COMPOSED: 1.5})
 

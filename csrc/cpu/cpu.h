@@ -31,6 +31,12 @@ TM_INLINE void tm_run_tasks(tm_context *context, int64_t tasks, int64_t bytes, t
   }
 }
 
+TM_INLINE void tm_prefetch(const char *data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(data + at);
+  }
+}
+
 // Repeats one element. `bytes` is a multiple of `width`.
 static inline void tm_fill(char *to, int64_t bytes, const void *element, int width) {
   uint64_t low = width == 1   ? *(const uint8_t *)element * UINT64_C(0x0101010101010101)

@@ -47,6 +47,12 @@ TM_INLINE int64_t tm_max(int64_t a, int64_t b) {
   return a > b ? a : b;
 }
 
+// Asks for what a stream will reach in about a page, where the hardware's own prefetcher stops. The
+// address may lie past the buffer, since a prefetch never faults.
+TM_INLINE void tm_prefetch_ahead(const void *now) {
+  __builtin_prefetch((const void *)((uintptr_t)now + 5184)); // NOLINT(performance-no-int-to-ptr)
+}
+
 // A copy of a few bytes without a call: two moves that overlap.
 TM_INLINE void tm_copy_short(char *to, const char *from, int64_t bytes) {
 #define TM_COPY_ENDS(size)                                                                         \

@@ -169,12 +169,6 @@ typedef struct {
   int64_t self;
 } row;
 
-static void prefetch(const char *data, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += 64) {
-    __builtin_prefetch(data + at);
-  }
-}
-
 // Folds some rows into `n` outputs, each in its own lane, and counts their mask bytes by lane.
 static void fold_rows(const job *work, results into, uint8_t *counts, const row *rows, int length,
                       int64_t n) {
@@ -187,8 +181,8 @@ static void fold_rows(const job *work, results into, uint8_t *counts, const row 
   for (int i = 0; i < length; i++) {
     // Rows are too short, or too far apart, for the hardware to see the next one coming.
     if (i + 1 < length && work->fold && self->stride[0] == self->width) {
-      prefetch(self->data + rows[i + 1].self, n * self->width);
-      prefetch(rows[i + 1].mask, mask_stride == 1 ? n : 0);
+      tm_prefetch(self->data + rows[i + 1].self, n * self->width);
+      tm_prefetch(rows[i + 1].mask, mask_stride == 1 ? n : 0);
     }
     const uint8_t *mask = NULL;
     if (mask_stride != 0) {

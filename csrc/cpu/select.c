@@ -3,10 +3,10 @@
 #include "../layout.h"
 
 enum {
-  SHORTEST_VECTOR_RUN = 32,   // below this, lining up a run's bits costs more than it saves
-  LONG_ROW_BYTES = 128,       // from here, writing a row twice costs more than choosing
-  LONG_COPY_BYTES = 8 * 1024, // from here, memcpy and the hardware's prefetcher do best alone
-  PREFETCH_BYTES = 4 * 1024,
+  SHORTEST_VECTOR_RUN = 32,    // below this, lining up a run's bits costs more than it saves
+  LONG_ROW_BYTES = 128,        // from here, writing a row twice costs more than choosing
+  LONG_COPY_BYTES = 16 * 1024, // from here, memcpy and the hardware's prefetcher do best alone
+  PREFETCH_BYTES = 6 * 1024,
   SLICE_BYTES = 16 * 1024, // longer rows are shared between tasks
   FILL_TASK_BYTES = 64 * 1024,
 };
@@ -90,14 +90,19 @@ static void move_long_rows(const job *work, const block *part) {
   }
   char *const spread = plan->spread.data + part->first * row_bytes + part->from;
   const int64_t lookahead = tm_ceil_div(PREFETCH_BYTES, bytes);
+  const int64_t long_run = bytes == row_bytes ? tm_ceil_div(LONG_COPY_BYTES, bytes) : count + 1;
+  for (int64_t k = 0; k < tm_min(lookahead, count) && bytes < LONG_COPY_BYTES; k++) {
+    tm_prefetch(spread + set[k] * row_bytes, bytes);
+  }
   int64_t passed = 0;
-  for (int64_t k = 0, run_end = 0, rows = 1; k < count; k += rows) {
-    while (run_end < count && set[run_end] - set[k] == run_end - k) {
-      run_end++;
+  for (int64_t k = 0, rows = 1; k < count; k += rows) {
+    rows = k + long_run <= count && set[k + long_run - 1] - set[k] == long_run - 1 ? long_run : 1;
+    while (rows >= long_run && k + rows < count && set[k + rows] - set[k] == rows) {
+      rows++;
     }
-    const bool whole_run = bytes == row_bytes && (run_end - k) * bytes >= LONG_COPY_BYTES;
-    rows = whole_run ? run_end - k : 1;
-    write_base_rows(plan, part, passed, set[k]);
+    if (plan->base_kind != TM_BASE_IN_PLACE) {
+      write_base_rows(plan, part, passed, set[k]);
+    }
     passed = set[k] + rows;
     char *own = spread + set[k] * row_bytes;
     char *packed = plan->packed + (part->row + k) * row_bytes + part->from;

@@ -155,6 +155,18 @@ Tensor tangent_of_result(const c10::OperatorHandle &op, const Derivative &deriva
   return call_operator(functional, std::move(arguments));
 }
 
+void bump_version(const c10::OperatorHandle &op, c10::DispatchKeySet keys, Stack *stack) {
+  const Tensor self = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
+  // The bump would refuse this too, but only after the write.
+  TORCH_CHECK(!self.is_inference() || c10::InferenceMode::is_enabled(), public_name(op),
+              ": cannot update an inference tensor in place outside InferenceMode");
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+  }
+  autograd::increment_version(self);
+}
+
 class Record final : public c10::OperatorKernel {
 public:
   explicit Record(const Derivative *derivative) : derivative_(derivative) {}
@@ -183,9 +195,11 @@ public:
 
 private:
   static void run(const c10::OperatorHandle &op, c10::DispatchKeySet keys, Stack *stack) {
-    const c10::impl::ExcludeDispatchKeyGuard below(
-        op.schema().returns().empty() ? c10::autograd_dispatch_keyset
-                                      : c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    if (op.schema().returns().empty() && keys.has(c10::DispatchKey::ADInplaceOrView)) {
+      bump_version(op, keys, stack); // the next key's kernel, without a trip through the dispatcher
+      return;
+    }
+    const at::AutoDispatchBelowADInplaceOrView below;
     op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
   }
 
@@ -225,18 +239,6 @@ private:
 
   const Derivative *derivative_;
 };
-
-void bump_version(const c10::OperatorHandle &op, c10::DispatchKeySet keys, Stack *stack) {
-  const Tensor self = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
-  // The bump would refuse this too, but only after the write.
-  TORCH_CHECK(!self.is_inference() || c10::InferenceMode::is_enabled(), public_name(op),
-              ": cannot update an inference tensor in place outside InferenceMode");
-  {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-  }
-  autograd::increment_version(self);
-}
 
 } // namespace
 

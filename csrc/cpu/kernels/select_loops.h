@@ -28,6 +28,7 @@ TM_INLINE int64_t full_words(const uint64_t *bits, int64_t n) {
 static int64_t to_bits(uint64_t *bits, const uint8_t *mask, int64_t n) {
   int64_t count = 0;
   for (; n >= 64; n -= 64, mask += 64) {
+    tm_prefetch_ahead(mask);
     *bits = word_of(mask);
     count += __builtin_popcountll(*bits++);
   }
@@ -63,6 +64,9 @@ TM_INLINE int64_t compress(char *packed, const char *spread, const uint64_t *bit
 #pragma GCC unroll 16
       for (ptrdiff_t lane = 0; lane < 64; lane += lanes) {
         const unsigned step = (unsigned)(word >> lane) & ((1U << lanes) - 1);
+        if (lane * width % 64 == 0) {
+          tm_prefetch_ahead(from + lane * width);
+        }
         compress_step(to, from + lane * width, step, width);
         to += (ptrdiff_t)(lanes == 1 ? (int)step : __builtin_popcount(step)) * width;
       }
@@ -103,6 +107,10 @@ TM_INLINE int64_t expand(char *spread, const char *base, const char *packed, con
 #pragma GCC unroll 16
       for (ptrdiff_t lane = 0; lane < 64; lane += lanes) {
         const unsigned step = (unsigned)(word >> lane) & ((1U << lanes) - 1);
+        if (lane * width % 64 == 0) {
+          tm_prefetch_ahead(from);
+          tm_prefetch_ahead(old + lane * width);
+        }
         expand_step(to + lane * width, old + lane * width, from, step, width);
         from += (ptrdiff_t)(lanes == 1 ? (int)step : __builtin_popcount(step)) * width;
       }
