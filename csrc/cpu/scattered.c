@@ -37,6 +37,15 @@ TM_INLINE char *move_word(const tm_selection *plan, direction way, const block *
                           const int64_t *offsets, uint64_t word, char *packed, int64_t piece,
                           bool simple) {
   const int64_t step = way == FILL ? 0 : simple ? piece : plan->row_bytes;
+  if (way == FILL && word >> 63 && __builtin_popcountll(word) > 48) {
+    // A fixed number of stores, so that no mispredicted branch interrupts their cache misses.
+    const tm_value value = plan->fill;
+#pragma GCC unroll 8
+    for (int i = 0; i < 64; i++) {
+      memcpy(spread + offsets[word >> i & 1 ? i : 63], &value, (size_t)tm_min(piece, sizeof value));
+    }
+    return packed;
+  }
   for (; word; word &= word - 1, packed += step) {
     char *own = spread + offsets[__builtin_ctzll(word)];
     if (simple) {

@@ -7,7 +7,7 @@
 enum {
   BUFFER_BYTES = 16 * 1024,
   // Small, so that the memory streams of gathering and of computing stay active together.
-  STREAMING_TILE_BYTES = 4 * 1024,
+  STREAMING_TILE_BYTES = 2 * 1024,
   DIRECT_TILE_BYTES = 64 * 1024,
   SHORT_ROW_BYTES = 192, // shorter rows are joined, so that one kernel call serves a whole tile
   TRANSPOSE_ROWS = 64,
