@@ -50,6 +50,7 @@ def _case(chain: Callable[..., Tensor], label: str, *inputs: Tensor) -> Case:
     return Case(
         f"compiled {chain.__name__.replace('_', ' ')}, {label}",
         {OURS: lambda: run(torchmask), STOCK: lambda: run(STOCK_OPERATORS)},
+        {STOCK: 1},
         tolerance=1e-6,
     )
 

@@ -35,11 +35,14 @@ static void move_by_vector(const job *work, const block *part) {
   int64_t row = part->row;
   const tm_selection *plan = work->plan;
   const int width = tm_width_index(plan->row_bytes);
+  // A uniform base is written first, and bits may need shifting: both are done in cache.
+  const int64_t most =
+      plan->spread.ndim == 1 && plan->base_kind != TM_BASE_UNIFORM ? part->n : TM_BLOCK;
   uint64_t shifted[TM_BLOCK_WORDS];
   tm_cursor cursor;
   tm_cursor_seek(&cursor, &plan->spread, part->first);
   for (int64_t done = 0; done < part->n;) {
-    const int64_t n = tm_cursor_run(&cursor, tm_min(TM_BLOCK, part->n - done));
+    const int64_t n = tm_cursor_run(&cursor, tm_min(most, part->n - done));
     const uint64_t *bits = part->bits + done / 64;
     if (done % 64 != 0 || (n % 64 != 0 && done + n < part->n)) {
       for (int64_t i = 0; i < n; i += 64) {

@@ -41,6 +41,20 @@ static int64_t to_bits(uint64_t *bits, const uint8_t *mask, int64_t n) {
   return count;
 }
 
+// Asks for the first and last set element of a later word: in a sparse mask, nearly all of them.
+TM_INLINE void prefetch_sparse(const char *spread, const uint64_t *bits, int64_t i, int64_t n,
+                               int width) {
+  const int64_t later = i + 32 * 64;
+  if (later + 64 <= n) {
+    const uint64_t word = bits[later / 64];
+    const int64_t first =
+        (later + __builtin_ctzll(word | UINT64_C(1) << 63)) & -(int64_t)(word != 0);
+    const int64_t last = (later + 63 - __builtin_clzll(word | 1)) & -(int64_t)(word != 0);
+    __builtin_prefetch(spread + first * width);
+    __builtin_prefetch(spread + last * width);
+  }
+}
+
 TM_INLINE int64_t compress(char *packed, const char *spread, const uint64_t *bits, int64_t n,
                            int64_t room, int width) {
   const int lanes = lanes_of(width);
@@ -57,6 +71,7 @@ TM_INLINE int64_t compress(char *packed, const char *spread, const uint64_t *bit
       i += full - 64;
       done += full - 64;
     } else if (count <= sparse_limit(width) || i + 64 > n || done + lanes > room) {
+      prefetch_sparse(spread, bits, i, n, width);
       for (; word; word &= word - 1, to += width) {
         memcpy(to, from + (ptrdiff_t)__builtin_ctzll(word) * width, (size_t)width);
       }
