@@ -189,9 +189,10 @@ void define_selections(Definer &define) {
       {"unpack", "",
        R"(Tensor self, Tensor mask, Tensor rows, *, bool accumulate=False, str check="at_most")",
        kernels::unpack, &derivatives::unpack});
-  define.optionally_sized({"mask_indices", "",
-                           R"(Tensor mask, SymInt? size=None, *, int fill=-1, str check="at_most")",
-                           kernels::mask_indices});
+  define.optionally_sized(
+      {"mask_indices", "",
+       R"(Tensor mask, SymInt? size=None, *, SymInt fill=-1, str check="at_most")",
+       kernels::mask_indices});
 }
 
 void define_blends(Definer &define) {

@@ -183,3 +183,9 @@ def test_a_kept_identity_is_not_mistaken_for_nothing(device, name, identity):
 def test_an_empty_dim_list_reduces_everything(device, name):
     x, mask = torch.arange(6.0).view(2, 3), torch.tensor([T, F, T])
     assert_equal(run_with_meta(operator(name), device, x, mask, []), oracle(name, x, mask))
+
+
+def test_a_sum_next_to_overflow_stays_finite():
+    x = torch.zeros(1025, dtype=torch.float64)
+    x[0], x[-1] = -1.5 * 2.0**971, torch.finfo(torch.float64).max
+    assert torchmask.masked_sum(x, torch.tensor(True)) == x[0] + x[-1]

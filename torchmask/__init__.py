@@ -1,6 +1,6 @@
 """Fast boolean-mask operators for PyTorch that compile and capture in CUDA graphs."""
 
-from torchmask import _fake, _fusion, _subclasses, _vmap  # noqa: F401  (they register rules)
+from torchmask import _fake, _fusion, _in_place, _subclasses, _vmap  # noqa: F401  (they register rules)
 from torchmask._accelerate import accelerate
 from torchmask._bool import (
     bool_add,

@@ -96,18 +96,6 @@ def _masked_fill(op: Any, opaque: Opaque, self: Tensor, mask: Tensor, value: Any
     return _blend(opaque, opaque(op, self, mask, value), mask, value, self)
 
 
-def _masked_fill_(op: Any, opaque: Opaque, self: Tensor, mask: Tensor, value: Any) -> Any:
-    from torchmask._graph import broadcasts_to, is_writable  # it imports sympy, which is slow
-
-    if not (broadcasts_to(mask.shape, self.shape) and is_writable(self)):
-        return NotImplemented  # the kernel has the error for these
-    filled = _masked_fill(op, opaque, self, mask, value)
-    if filled is NotImplemented:
-        return NotImplemented
-    self.copy_(filled)
-    return None
-
-
 def _logical(op: Any, primitive: Callable[..., Tensor], opaque: Opaque, *masks: Tensor) -> Any:
     if not all(_can_fuse(mask, *masks) for mask in masks):
         return NotImplemented
@@ -133,9 +121,8 @@ def _register() -> None:
     register = _private.register_decomposition
     for op in overloads("where"):
         register(op, partial(_where, op))
-    for op, writer in zip(overloads("masked_fill"), overloads("_masked_fill_"), strict=True):
+    for op in overloads("masked_fill"):
         register(op, partial(_masked_fill, op))
-        register(writer, partial(_masked_fill_, op))
     for op, primitive in (
         (ops.bool_add.default, torch.logical_or),
         (ops.bool_mul.default, torch.logical_and),

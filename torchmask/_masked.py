@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from torchmask._arguments import number, number_or_tensor
 from torchmask._library import ops
 from torchmask._types import Check, Number
 
@@ -31,6 +32,7 @@ def masked_scatter_(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 def masked_fill(self: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     """A copy of `self` with `value`, a number or a 0-dim tensor, where `mask` is set."""
+    value = number_or_tensor(value)
     if isinstance(value, Tensor):
         return ops.masked_fill.Tensor(self, mask, value)
     return ops.masked_fill.default(self, mask, value)
@@ -38,6 +40,7 @@ def masked_fill(self: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
 
 def masked_fill_(self: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     """`masked_fill` in place. Returns `self`."""
+    value = number_or_tensor(value)
     if isinstance(value, Tensor):
         return ops.masked_fill_.Tensor(self, mask, value)
     return ops.masked_fill_.default(self, mask, value)
@@ -45,6 +48,7 @@ def masked_fill_(self: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
 
 def where(condition: Tensor, self: Tensor | Number, other: Tensor | Number) -> Tensor:
     """`self` where `condition` is set and `other` elsewhere, broadcast and type-promoted."""
+    self, other = number_or_tensor(self), number_or_tensor(other)
     if isinstance(self, Tensor):
         op = ops.where.default if isinstance(other, Tensor) else ops.where.ScalarOther
     else:
@@ -67,7 +71,7 @@ def pack(
     ("at_most"), to differ from it ("exact"), or never ("none", which keeps the first rows).
     Without a size the result has exactly the selected rows, which on CUDA means a host sync.
     """
-    return ops.pack.default(self, mask, size, fill=fill, check=check)
+    return ops.pack.default(self, mask, number(size), fill=number(fill), check=check)
 
 
 def unpack(
@@ -92,4 +96,4 @@ def mask_indices(
     mask: Tensor, size: int | None = None, *, fill: int = -1, check: Check = "at_most"
 ) -> tuple[Tensor, Tensor]:
     """The flat int64 positions that are set, and their number. The options are those of `pack`."""
-    return ops.mask_indices.default(mask, size, fill=fill, check=check)
+    return ops.mask_indices.default(mask, number(size), fill=number(fill), check=check)

@@ -12,18 +12,23 @@ Statistic: TypeAlias = Tensor | Sequence[float] | float
 
 
 def _run(packet: Any, tensor: Tensor, mean: Statistic, std: Statistic, **options: Any) -> Tensor:
+    mean, std = _argument(mean, tensor), _argument(std, tensor)
     if isinstance(mean, Tensor):
         op = packet.Tensor if isinstance(std, Tensor) else packet.TensorMean
     else:
         op = packet.TensorStd if isinstance(std, Tensor) else packet.default
-    return op(tensor, _argument(mean, tensor), _argument(std, tensor), **options)
+    return op(tensor, mean, std, **options)
 
 
 def _argument(values: Statistic, image: Tensor) -> Tensor | Sequence[float]:
-    if isinstance(values, Tensor):
-        # The kernel reads a CPU tensor where it is, but tracing insists on one device.
-        return values.to(image.device) if torch.compiler.is_compiling() else values
-    return [values] if isinstance(values, (int, float)) else values
+    if isinstance(values, (list, tuple)):
+        return values
+    if isinstance(values, (int, float)):
+        return [values]
+    if not isinstance(values, Tensor):  # NumPy, which is data while it is traced
+        values = torch.as_tensor(values, dtype=torch.float64)
+    # The kernel reads a CPU tensor where it is, but tracing insists on one device.
+    return values.to(image.device) if torch.compiler.is_compiling() else values
 
 
 def normalize(

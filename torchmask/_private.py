@@ -128,7 +128,7 @@ def is_making_a_package() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
-def register_decomposition(op: Any, decompose: Callable[..., Any]) -> None:
+def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bool = False) -> None:
     """Replaces `op` in compiled graphs, unless `decompose` returns NotImplemented.
 
     `decompose` first gets a function that calls an operator without replacing it. Unlike
@@ -140,7 +140,7 @@ def register_decomposition(op: Any, decompose: Callable[..., Any]) -> None:
             with disable_functional_mode():
                 return mode.__torch_dispatch__(other, types, arguments, options)
 
-        compiling = not mode.export or is_making_a_package()
+        compiling = in_export or not mode.export or is_making_a_package()
         if compiling and all(kind is FunctionalTensor for kind in types):
             with mode:
                 result = decompose(opaque, *args, **kwargs)

@@ -233,7 +233,7 @@ TM_INLINE void store_reals(const tm_reduction *plan, char *restrict out, int64_t
   const tm_value empty = plan->empty;
   for (int64_t i = 0; i < n; i++) {
     double value = from.totals[i].real;
-    if (dtype == TM_FLOAT64 && from.errors[i] != 0 && isfinite(value)) {
+    if (dtype == TM_FLOAT64 && from.errors[i] != 0 && isfinite(from.errors[i])) {
       value += from.errors[i];
     }
     value = mean ? value / (double)from.counts[i] : value;

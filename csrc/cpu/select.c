@@ -99,6 +99,7 @@ static void move_long_rows(const job *work, const block *part) {
   }
   int64_t passed = 0;
   for (int64_t k = 0, rows = 1; k < count; k += rows) {
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): long_run is at least 1
     rows = k + long_run <= count && set[k + long_run - 1] - set[k] == long_run - 1 ? long_run : 1;
     while (rows >= long_run && k + rows < count && set[k + rows] - set[k] == rows) {
       rows++;
@@ -111,7 +112,7 @@ static void move_long_rows(const job *work, const block *part) {
     char *packed = plan->packed + (part->row + k) * row_bytes + part->from;
     char *to = work->direction == COMPRESS ? packed : own;
     const char *from = work->direction == COMPRESS ? own : packed;
-    if (rows * bytes >= LONG_COPY_BYTES) {
+    if (rows * bytes >= LONG_COPY_BYTES || bytes < LONG_ROW_BYTES) { // a last slice may be short
       memcpy(to, from, (size_t)(rows * bytes));
     } else {
       const char *later = spread + set[tm_max(k, tm_min(k + lookahead, count - 1))] * row_bytes;

@@ -31,17 +31,23 @@ Sizes broadcast_strides(c10::SymIntArrayRef sizes, const Tensor &input) {
   return strides;
 }
 
+// Of strides that are not 0. One that depends on data can be shown to be no smaller, never larger.
+bool at_most(const c10::SymInt &a, const c10::SymInt &b) {
+  return is_one(a) || TORCH_GUARD_OR_FALSE(a.sym_le(b));
+}
+
 // Positive if dimension `a` belongs outside `b`, negative if inside, and 0 if no input tells.
 int compare_dims(c10::SymIntArrayRef sizes, c10::ArrayRef<Sizes> inputs, int64_t a, int64_t b) {
   for (const Sizes &strides : inputs) {
     if (is_zero(strides[a]) || is_zero(strides[b])) {
       continue;
     }
-    if (TORCH_GUARD_OR_FALSE(strides[a].sym_lt(strides[b]))) {
-      return -1;
+    const bool inside = at_most(strides[a], strides[b]);
+    const bool outside = at_most(strides[b], strides[a]);
+    if (inside != outside) {
+      return inside ? -1 : 1;
     }
-    if (TORCH_GUARD_OR_FALSE(strides[a].sym_gt(strides[b])) ||
-        (is_one(sizes[b]) && !is_one(sizes[a]))) {
+    if (is_one(sizes[b]) && !is_one(sizes[a])) {
       return 1;
     }
   }
