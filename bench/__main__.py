@@ -54,7 +54,7 @@ def run_suite(suite: str, pattern: str) -> Iterator[report.Result]:
     torch.set_num_threads(1)
     for case in SUITES[suite]():
         if re.search(pattern, case.name):
-            timings = measure(case, rounds=21 if suite == "targets" else 7)
+            timings = measure(case, rounds=61 if suite == "targets" else 7)
             for name in {OURS, STOCK} & timings.keys():
                 timings[name].scratch_bytes = peak_scratch(case.contenders[name])
             yield report.Result(suite, case.name, timings, case.targets)

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 OURS = "torchmask"
 STOCK = "stock"
 LIMIT = "limit"
+ON_ONE_THREAD = " on one thread"  # ends the name of a contender that ignores the case's threads
 
 Contender = Callable[[], Any]
 
@@ -91,11 +92,13 @@ def measure(case: Case, rounds: int = 9, sample_seconds: float = 0.004) -> dict[
     try:
         for _ in range(rounds):
             for name, run in case.contenders.items():
+                torch.set_num_threads(1 if name.endswith(ON_ONE_THREAD) else case.threads)
                 if first[name] < sample_seconds * 2:
                     run()  # so that it does not pay for what the previous contender left in cache
                 samples[name].append(_time(run, max(1, int(sample_seconds / first[name]))))
     finally:
         gc.enable()
+        torch.set_num_threads(case.threads)
     timings = {}
     for name, times in samples.items():
         ratios = [theirs / ours for theirs, ours in zip(times, samples[OURS], strict=True)]

@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as v2
 
 import torchmask
 from bench.inputs import MEGA, drop_ins, long_runs, random_mask, values, with_backward
-from bench.measure import LIMIT, OURS, STOCK, Case
+from bench.measure import LIMIT, ON_ONE_THREAD, OURS, STOCK, Case
 from bench.targets import MEAN, STD
 
 SIZES = {"64": 64, "4K": 4096, "64K": 65536, "640K": 655360, "6.4M": 6710886, "64M": 64 * MEGA}
@@ -21,8 +21,14 @@ BASE = 4 * MEGA
 def sizes() -> Iterator[Case]:
     for label, size in SIZES.items():
         x, mask = values(size), random_mask(size)
-        for threads in (1, 2):
-            yield from drop_ins(f"{label} float32, threads={threads}", x, mask, threads)
+        yield from drop_ins(f"{label} float32, one thread", x, mask)
+        for case in drop_ins(f"{label} float32, two threads", x, mask, threads=2):
+            alone = {
+                name + ON_ONE_THREAD: run for name, run in case.contenders.items() if name != STOCK
+            }
+            case.contenders = {**case.contenders, **alone}
+            case.targets[OURS + ON_ONE_THREAD] = 1
+            yield case
 
 
 def widths() -> Iterator[Case]:
