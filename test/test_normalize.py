@@ -103,6 +103,26 @@ def test_uint8_ingest_equals_torchvision(device, channels, source, target):
         assert result.is_contiguous(memory_format=target)
 
 
+VIEWS_OF_PIXELS = {
+    "alpha dropped": lambda x: x[:, :3],
+    "one channel": lambda x: x[:, 3:],
+    "cropped": lambda x: x[..., 2:-3, 5:-7],
+    "every other row": lambda x: x[..., ::2, :],
+    "grey as colour": lambda x: x[:, :1].expand(-1, 3, -1, -1),
+}
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("view", VIEWS_OF_PIXELS)
+def test_uint8_ingest_of_a_view_of_rgba_pixels(device, view, shared):
+    pixels = torch.randint(256, (2, 150, 131, 4), dtype=torch.uint8).permute(0, 3, 1, 2)
+    image = VIEWS_OF_PIXELS[view](pixels)
+    mean, std = statistics(1 if shared else image.shape[1])
+    options = {"dtype": torch.float32, "memory_format": torch.contiguous_format}
+    result = run(torchmask.normalize, device, image, mean, std, **options)
+    assert_same(result, vision.normalize(image.float(), mean, std))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("std", [1.0, 3.0, 1e-3, 5e3])
 def test_every_half_value_including_subnormals_and_overflow(device, dtype, std):

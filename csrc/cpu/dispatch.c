@@ -13,14 +13,15 @@
 // The fastest comes first.
 static const tm_kernel_set KERNEL_SETS[] = {
 #if defined(__x86_64__)
-    {"avx2", &tm_select_avx2, &tm_blend_avx2, &tm_reduce_avx2, tm_normalize_avx2, tm_gather_avx2},
+    {"avx2", &tm_select_avx2, &tm_blend_avx2, &tm_reduce_avx2, tm_normalize_avx2, tm_gather_avx2,
+     tm_normalize_channel_avx2},
 #elif defined(__aarch64__)
-    // NEON is the baseline here, so the compiler already vectorises the last two with it.
+    // NEON is the baseline here, so the compiler already vectorises normalize and gather.
     {"neon", &tm_select_neon, &tm_blend_neon, &tm_reduce_neon, tm_normalize_portable,
-     tm_gather_portable},
+     tm_gather_portable, NULL},
 #endif
     {"portable", &tm_select_portable, &tm_blend_portable, &tm_reduce_portable,
-     tm_normalize_portable, tm_gather_portable},
+     tm_normalize_portable, tm_gather_portable, NULL},
 };
 enum { KERNEL_SET_COUNT = sizeof KERNEL_SETS / sizeof *KERNEL_SETS };
 

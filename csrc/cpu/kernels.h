@@ -47,10 +47,13 @@ TM_INLINE int64_t tm_max(int64_t a, int64_t b) {
   return a > b ? a : b;
 }
 
-// Asks for what a stream will reach in about a page, where the hardware's own prefetcher stops. The
-// address may lie past the buffer, since a prefetch never faults.
+enum { TM_LINE_BYTES = 64, TM_AHEAD_BYTES = 7232 };
+
+// Asks for what a stream will reach on a later page, which the hardware's own prefetcher does not.
+// The address may lie past the buffer, since a prefetch never faults.
 TM_INLINE void tm_prefetch_ahead(const void *now) {
-  __builtin_prefetch((const void *)((uintptr_t)now + 5184)); // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch((const void *)((uintptr_t)now + TM_AHEAD_BYTES));
 }
 
 // A copy of a few bytes without a call: two moves that overlap.
@@ -102,6 +105,10 @@ typedef void (*tm_blend_fn)(char *out, const uint8_t *mask, tm_run if_set, tm_ru
 typedef struct {
   tm_blend_fn blend[TM_WIDTHS];
   tm_blend_fn blend_to_bool;
+  // Fetches only the cache lines of the rarer branch that it needs. `width` is 4 or more, `n` fills
+  // whole lines, and the mask and the branches go on for TM_AHEAD_BYTES of data after it.
+  void (*blend_sparing)(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
+                        int64_t n, int width, bool mostly_set);
 } tm_blend_kernels;
 
 typedef void (*tm_normalize_fn)(char *out, const char *image, tm_run mean, tm_run std, double scale,
@@ -109,6 +116,11 @@ typedef void (*tm_normalize_fn)(char *out, const char *image, tm_run mean, tm_ru
 
 // The kernel for a pair of dtypes.
 typedef tm_normalize_fn (*tm_normalize_kernels)(tm_dtype image, tm_dtype out);
+
+// Normalizes one channel of `n` uint8 pixels, which lie 3 or 4 bytes apart. `mean` and `std` are
+// uniform, and `to` is not float64.
+typedef void (*tm_normalize_channel_fn)(char *out, const char *image, int64_t stride, tm_run mean,
+                                        tm_run std, double scale, int64_t n, tm_dtype to);
 
 // A rectangle of elements: `rows` of `columns` each, with strides in bytes.
 typedef struct {
@@ -161,6 +173,7 @@ typedef struct {
   const tm_reduce_kernels *reduce;
   tm_normalize_kernels normalize;
   tm_gather_kernel gather;
+  tm_normalize_channel_fn normalize_channel; // NULL where gathering first is faster
 } tm_kernel_set;
 
 // The set in use. Valid once the backend's `begin` has succeeded.
@@ -171,6 +184,8 @@ extern const tm_blend_kernels tm_blend_portable, tm_blend_avx2, tm_blend_neon;
 extern const tm_reduce_kernels tm_reduce_portable, tm_reduce_avx2, tm_reduce_neon;
 tm_normalize_fn tm_normalize_portable(tm_dtype image, tm_dtype out);
 tm_normalize_fn tm_normalize_avx2(tm_dtype image, tm_dtype out);
+void tm_normalize_channel_avx2(char *out, const char *image, int64_t stride, tm_run mean,
+                               tm_run std, double scale, int64_t n, tm_dtype to);
 void tm_gather_portable(char *to, const tm_rectangle *from);
 void tm_gather_avx2(char *to, const tm_rectangle *from);
 

@@ -4,10 +4,12 @@
 enum {
   CACHED_BYTES = 1 << 20,
   SAMPLE = 256,
-  // A branch is worth skipping if it is taken at most once in this many elements. The hardware
-  // fetches the neighbours of each line too, so reading 1% of float32 values costs as much as all.
+  // A branch that is taken at most once in this many elements is patched in one by one.
   RARE = 64,
   RARE_IF_NARROW = 512,
+  // Up to once in this many, enough of its cache lines are unused to be worth skipping.
+  UNCOMMON = 20,
+  SHORTEST_PLANE_ROW = 64,
 };
 
 static void copy_run(char *out, tm_run from, int64_t n, int width) {
@@ -22,22 +24,14 @@ static tm_run advanced(tm_run run, int64_t bytes) {
   return (tm_run){run.uniform ? run.data : run.data + bytes, run.uniform};
 }
 
-// Where the mask nearly always takes one branch, copies that and patches in the other. `n` is at
-// most TM_BLOCK. Returns false, having written nothing, for any other mask.
-static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear,
-                           int64_t n, int width) {
-  const int64_t once_in = width == 4 ? RARE_IF_NARROW : RARE;
-  const int64_t sampled = tm_kernels->reduce->count(mask, SAMPLE);
-  const bool mostly_set = sampled > SAMPLE / 2;
-  const tm_run usual = mostly_set ? if_set : if_clear;
-  const tm_run rare = mostly_set ? if_clear : if_set;
-  if (tm_min(sampled, SAMPLE - sampled) > SAMPLE / once_in || rare.data == out) {
-    return false;
-  }
+// Copies the usual branch and patches in the other. `n` is at most TM_BLOCK. Returns false, having
+// written nothing, if that would take more than `most` patches.
+static bool copy_and_patch(char *out, const uint8_t *mask, tm_run usual, tm_run rare, int64_t n,
+                           int width, bool mostly_set, int64_t most) {
   uint64_t bits[TM_BLOCK_WORDS];
   const int64_t set = tm_kernels->select->to_bits(bits, mask, n);
   const int64_t count = mostly_set ? n - set : set;
-  if (count > n / once_in) {
+  if (count > most) {
     return false;
   }
   int64_t offsets[TM_BLOCK / RARE];
@@ -53,6 +47,28 @@ static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run
     // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the loop above stored `count` offsets
     tm_copy_short(out + offsets[i], advanced(rare, offsets[i]).data, width);
   }
+  return true;
+}
+
+// Blends a block without reading all of a branch that the mask seldom takes. Returns false, having
+// written nothing, for any other mask. `after` more elements follow the block.
+static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear,
+                           int64_t n, int64_t after, int width) {
+  const int64_t set = tm_kernels->reduce->count(mask, SAMPLE);
+  const bool mostly_set = set > SAMPLE / 2;
+  const int64_t others = tm_min(set, SAMPLE - set);
+  const tm_run usual = mostly_set ? if_set : if_clear;
+  const tm_run rare = mostly_set ? if_clear : if_set;
+  const int64_t once_in = width == 4 ? RARE_IF_NARROW : RARE;
+  if (others <= SAMPLE / once_in && rare.data != out &&
+      copy_and_patch(out, mask, usual, rare, n, width, mostly_set, n / once_in)) {
+    return true;
+  }
+  if (others > SAMPLE / UNCOMMON || usual.uniform || rare.uniform ||
+      after * width < TM_AHEAD_BYTES) {
+    return false;
+  }
+  tm_kernels->blend->blend_sparing(out, mask, if_set.data, if_clear.data, n, width, mostly_set);
   return true;
 }
 
@@ -83,7 +99,8 @@ static void blend_run(const void *options, char *out, const tm_run *in, int64_t 
     const tm_run if_set = advanced(in[TM_IF_SET], done * width);
     const tm_run if_clear = advanced(in[TM_IF_CLEAR], done * width);
     char *to = out + done * width;
-    if (part < 4 * SAMPLE || !blend_lopsided(to, mask + done, if_set, if_clear, part, width)) {
+    if (part < 4 * SAMPLE ||
+        !blend_lopsided(to, mask + done, if_set, if_clear, part, n - done - part, width)) {
       blend(to, mask + done, if_set, if_clear, part);
     }
   }
@@ -111,7 +128,7 @@ tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan) {
     tm_fill_set_elements(context, &plan->nest, tm_start_of(&plan->nest.operand[TM_IF_SET]));
     return TM_OK;
   }
-  const tm_elementwise what = {blend_run, plan, 0};
+  const tm_elementwise what = {.kernel = blend_run, .options = plan};
   tm_run_elementwise(context, &plan->nest, &what);
   return TM_OK;
 }
@@ -126,9 +143,26 @@ static void normalize_run(const void *options, char *out, const tm_run *in, int6
   how->kernel(out, in[TM_IMAGE].data, in[TM_MEANS], in[TM_STDS], how->scale, n);
 }
 
+static void normalize_channel_run(const void *options, char *out, const tm_run *in, int64_t n) {
+  const tm_normalize_plan *plan = options;
+  tm_kernels->normalize_channel(out, in[TM_IMAGE].data, plan->nest.operand[TM_IMAGE].stride[0],
+                                in[TM_MEANS], in[TM_STDS], plan->scale, n, plan->out);
+}
+
+// Whether uint8 pixels of three or four channels become planes with rows of some length.
+static bool splits_pixels(const tm_normalize_plan *plan) {
+  const tm_operand *operand = plan->nest.operand;
+  const int64_t stride = operand[TM_IMAGE].stride[0];
+  return plan->image == TM_UINT8 && plan->compute == TM_FLOAT32 && (stride == 3 || stride == 4) &&
+         operand[TM_MEANS].stride[0] == 0 && operand[TM_STDS].stride[0] == 0 &&
+         plan->nest.size[0] >= SHORTEST_PLANE_ROW;
+}
+
 tm_status tm_cpu_normalize(tm_context *context, const tm_normalize_plan *plan) {
   const normalizer how = {tm_kernels->normalize(plan->image, plan->out), plan->scale};
-  const tm_elementwise what = {normalize_run, &how, 1U << TM_IMAGE};
-  tm_run_elementwise(context, &plan->nest, &what);
+  const tm_elementwise in_runs = {normalize_run, &how, .never_uniform = 1U << TM_IMAGE};
+  const tm_elementwise by_channel = {normalize_channel_run, plan, .strided = 1U << TM_IMAGE};
+  const bool split = tm_kernels->normalize_channel && splits_pixels(plan);
+  tm_run_elementwise(context, &plan->nest, split ? &by_channel : &in_runs);
   return TM_OK;
 }

@@ -22,6 +22,7 @@ typedef struct {
   int64_t columns, rows; // of a whole tile
   int64_t tiles_across, tiles_down;
   bool joined;
+  bool long_runs;   // the tiles of a row run as one, which lets a kernel look ahead
   bool rows_follow; // in every operand that is read in place, one row starts where the last ends
   access access[TM_OPERANDS];
 } tiling;
@@ -32,7 +33,7 @@ typedef struct {
 } buffer;
 
 static access access_to(const tm_elementwise *what, int index, bool contiguous, bool constant) {
-  if (contiguous) {
+  if (contiguous || what->strided >> index & 1) {
     return DIRECT;
   }
   return constant && index != TM_OUT && !(what->never_uniform >> index & 1) ? UNIFORM : STAGED;
@@ -131,7 +132,8 @@ static void run_tiles(int64_t begin, int64_t end, void *job) {
   int64_t down = begin / work->tiles_across % work->tiles_down;
   tm_place place;
   tm_place_seek(&place, nest, 2, begin / work->tiles_across / work->tiles_down);
-  for (int64_t tile = begin; tile < end; tile++) {
+  for (int64_t tile = begin, together; tile < end; tile += together) {
+    together = work->long_runs ? tm_min(end - tile, work->tiles_across - across) : 1;
     const int64_t column = across * work->columns;
     const int64_t row = down * work->rows;
     tm_rectangle parts[TM_OPERANDS];
@@ -140,14 +142,15 @@ static void run_tiles(int64_t begin, int64_t end, void *job) {
       const int64_t *stride = operand->stride;
       parts[i] = (tm_rectangle){tm_start_of(operand) + place.offset[i] + column * stride[0] +
                                     row * stride[1],
-                                tm_min(work->columns, nest->size[0] - column),
+                                tm_min(together * work->columns, nest->size[0] - column),
                                 tm_min(work->rows, nest->size[1] - row),
                                 stride[0],
                                 stride[1],
                                 operand->width};
     }
     run_tile(work, parts, buffers);
-    if (++across == work->tiles_across) {
+    across += together;
+    if (across == work->tiles_across) {
       across = 0;
       if (++down == work->tiles_down) {
         down = 0;
@@ -189,7 +192,8 @@ static void plan_tiles(tiling *work, int widest) {
   if (nest->size[0] * nest->size[1] < 32) { // such tiles would be all overhead
     tm_nest_move(nest, tm_nest_longest(nest, 1), 1);
   }
-  work->joined = nest->size[0] * nest->operand[TM_OUT].width < SHORT_ROW_BYTES;
+  work->joined =
+      !work->what->strided && nest->size[0] * nest->operand[TM_OUT].width < SHORT_ROW_BYTES;
   int widest_staged = 0;
   for (int i = 0; i < TM_OPERANDS; i++) {
     const tm_operand *operand = &nest->operand[i];
@@ -214,11 +218,12 @@ static void plan_tiles(tiling *work, int widest) {
   const int64_t most_columns = room < 64 ? room : room / 64 * 64;
   work->columns = tm_min(nest->size[0], most_columns);
   work->rows = tm_min(nest->size[1], elements / work->columns);
+  work->long_runs = widest_staged == 0 && work->rows == 1;
   work->rows_follow = true;
   for (int i = 0; i < TM_OPERANDS; i++) {
     const tm_operand *operand = &nest->operand[i];
     work->rows_follow &=
-        work->access[i] != DIRECT || operand->stride[1] == work->columns * operand->width;
+        work->access[i] != DIRECT || operand->stride[1] == work->columns * operand->stride[0];
   }
   work->rows_follow &= work->columns == nest->size[0];
   work->tiles_across = tm_ceil_div(nest->size[0], work->columns);

@@ -1,4 +1,4 @@
-// Runs an elementwise kernel over a nest of any layout, on contiguous runs only.
+// Runs an elementwise kernel over a nest of any layout, a run of elements at a time.
 #ifndef TORCHMASK_CPU_TILES_H
 #define TORCHMASK_CPU_TILES_H
 
@@ -9,6 +9,7 @@ typedef struct {
   void (*kernel)(const void *options, char *out, const tm_run *in, int64_t n);
   const void *options;
   unsigned never_uniform; // a bit for each operand that the kernel wants in full
+  unsigned strided;       // a bit for each that it reads in place, at the nest's first stride
 } tm_elementwise;
 
 TM_INLINE const char *tm_start_of(const tm_operand *operand) {

@@ -1,4 +1,5 @@
 // where, bool algebra and normalize.
+#include "../../csrc/cpu/kernels.h"
 #include "harness.h"
 
 #include <math.h>
@@ -26,17 +27,47 @@ static tensor *new_branch(const scenario *given) {
              : new_tensor(&shape, TM_OPAQUE, given->width, input_layout(given));
 }
 
-void check_where(const scenario *given) {
-  const extents *shape = &given->shape;
-  const tensor *out = new_output(given, shape, TM_OPAQUE, given->width);
-  const tensor *mask = new_condition(given);
-  const tensor *if_set = one_in(8) ? out : new_branch(given);
-  const tensor *if_clear = one_in(3) ? out : new_branch(given);
+static void call_where(const tensor *out, const tensor *mask, const tensor *if_set,
+                       const tensor *if_clear) {
+  const extents *shape = &out->shape;
   SUCCEEDS(tm_where(begin_call(), &out->view, &mask->view, &if_set->view, &if_clear->view));
   EXPECT(scratch_bytes == 0);
   for (int64_t i = 0, end = numel(shape); i < end; i++) {
     const tensor *taken = *modelled(mask, shape, i) ? if_set : if_clear;
-    memmove(modelled(out, shape, i), modelled(taken, shape, i), (size_t)given->width);
+    memmove(modelled(out, shape, i), modelled(taken, shape, i), (size_t)out->view.width);
+  }
+}
+
+void check_where(const scenario *given) {
+  const tensor *out = new_output(given, &given->shape, TM_OPAQUE, given->width);
+  const tensor *mask = new_condition(given);
+  const tensor *if_set = one_in(8) ? out : new_branch(given);
+  const tensor *if_clear = one_in(3) ? out : new_branch(given);
+  call_where(out, mask, if_set, if_clear);
+}
+
+// From 1 MB on, the CPU reads less of a branch that is seldom taken, and looks ahead in the mask.
+static void check_lopsided_mask(int width, bool mostly_set, int written_branch) {
+  static const int64_t ONCE_IN[] = {5000, 100, 25, 2};
+  const int64_t length = ((1 << 20) + TM_AHEAD_BYTES) / width - (written_branch == 1);
+  const extents shape = {1, {length}};
+  const tensor *mask = new_tensor(&shape, TM_BOOL, 1, CONTIGUOUS);
+  for (int64_t i = 0; i < length; i++) {
+    const int64_t stretch = (length - 1 - i) / 10000;
+    const bool set = one_in(ONCE_IN[(stretch + 1) % LENGTH(ONCE_IN)]) != mostly_set;
+    *actual(mask, &shape, i) = (char)(!set ? 0 : one_in(100) ? 1 + below(255) : 1);
+  }
+  const tensor *tensors[3];
+  for (int i = 0; i < LENGTH(tensors); i++) {
+    tensors[i] = new_tensor(&shape, TM_OPAQUE, width, CONTIGUOUS);
+  }
+  call_where(tensors[written_branch], mask, tensors[1], tensors[2]);
+  end_case();
+}
+
+void check_lopsided_masks(void) {
+  for (int i = 0; i < 18 && !TARGET_IS_DEVICE; i++) {
+    check_lopsided_mask(4 << i / 6, i % 2, i / 2 % 3);
   }
 }
 
@@ -105,15 +136,13 @@ static double statistic(const tensor *values, int64_t channel) {
                    values->view.dtype);
 }
 
-void check_normalize(const scenario *given) {
-  static const tm_dtype OUTS[] = {TM_FLOAT16, TM_BFLOAT16, TM_FLOAT32, TM_FLOAT32, TM_FLOAT64};
+static const tm_dtype OUTS[] = {TM_FLOAT16, TM_BFLOAT16, TM_FLOAT32, TM_FLOAT32, TM_FLOAT64};
+
+static void call_normalize(const tensor *out, const tensor *image) {
   static const double SCALES[] = {1, 1, 1 / 255.0, -3.7};
-  const extents shape = image_shape(given);
+  const extents shape = out->shape;
   const int64_t channels = shape.size[shape.ndim - 3];
   const int64_t plane = shape.size[shape.ndim - 2] * shape.size[shape.ndim - 1];
-  const tensor *out = new_image(given, &shape, PICK(OUTS));
-  const tensor *image =
-      one_in(5) ? out : new_image(given, &shape, one_in(3) ? TM_UINT8 : PICK(OUTS));
   const tm_dtype from = image->view.dtype;
   const tm_dtype to = out->view.dtype;
   // Otherwise the image keeps its random bits, with their NaNs, infinities and subnormals.
@@ -134,5 +163,27 @@ void check_normalize(const scenario *given) {
                               ? (x * scale - m) / s
                               : (double)(((float)x * (float)scale - (float)m) / (float)s);
     model_real(modelled(out, &shape, i), actual(out, &shape, i), to, result);
+  }
+}
+
+void check_normalize(const scenario *given) {
+  const extents shape = image_shape(given);
+  const tensor *out = new_image(given, &shape, PICK(OUTS));
+  const tensor *image =
+      one_in(5) ? out : new_image(given, &shape, one_in(3) ? TM_UINT8 : PICK(OUTS));
+  call_normalize(out, image);
+}
+
+// uint8 pixels into planes, at lengths around a vector and a tile.
+void check_ingest(void) {
+  for (int64_t i = 0; i < 120; i++) {
+    const int64_t pixels = i % 20 == 0 ? 5440 + i / 20 * 1100 : 60 + i / 2;
+    const extents shape = {4, {1 + below(2), 3 + (i + i / 20) % 2, 1, pixels}};
+    const tm_dtype to = PICK(OUTS);
+    tensor *image = new_tensor(&shape, TM_UINT8, 1, CONTIGUOUS);
+    interleave_channels(image);
+    call_normalize(new_tensor(&shape, to, dtype_width(to), one_in(4) ? DISJOINT : CONTIGUOUS),
+                   image);
+    end_case();
   }
 }

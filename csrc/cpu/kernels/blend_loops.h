@@ -88,4 +88,55 @@ DEFINE_BLEND(blend_8, 8, false)
 DEFINE_BLEND(blend_16, 16, false)
 DEFINE_BLEND(blend_to_bool, 1, true)
 
-const tm_blend_kernels KERNELS = {{blend_1, blend_2, blend_4, blend_8, blend_16}, blend_to_bool};
+// `rare` if a line of elements takes it anywhere, and otherwise `usual`. Chosen by arithmetic,
+// since the compiler would turn `?:` into a branch.
+TM_INLINE const char *line_to_read(const uint8_t *mask, const char *usual, const char *rare,
+                                   int width, bool mostly_set) {
+  const uint64_t ones = UINT64_C(0x0101010101010101) >> (width == 16 ? 32 : 0);
+  const uint64_t first = width == 16 ? *(const tm_u32 *)mask : *(const tm_u64 *)mask;
+  const uint64_t second = width == 4 ? *(const tm_u64 *)(mask + 8) : first;
+  // A set byte other than 1 only costs a fetch.
+  const bool needed = mostly_set ? (first & second) != ones : (first | second) != 0;
+  const uintptr_t gap = ((uintptr_t)rare - (uintptr_t)usual) & (0 - (uintptr_t)needed);
+  return (const char *)((uintptr_t)usual + gap); // NOLINT(performance-no-int-to-ptr)
+}
+
+TM_INLINE void spare_lines(char *out, const uint8_t *mask, const char *usual, const char *rare,
+                           int64_t n, int width, bool mostly_set) {
+  for (int64_t i = 0; i < n; i += TM_LINE_BYTES / width) {
+    const char *later =
+        line_to_read(mask + i + TM_AHEAD_BYTES / width, usual, rare, width, mostly_set);
+    tm_prefetch_ahead(later + i * width);
+    tm_prefetch_ahead(usual + i * width);
+    const char *other = line_to_read(mask + i, usual, rare, width, mostly_set);
+#pragma GCC unroll 4
+    for (int step = 0; step < TM_LINE_BYTES; step += STEP_BYTES) {
+      const int64_t at = i * width + step;
+      blend_step(out + at, mask + i + step / width, (mostly_set ? usual : other) + at,
+                 (mostly_set ? other : usual) + at, width, false);
+    }
+  }
+}
+
+TM_INLINE void spare_either(char *out, const uint8_t *mask, const char *if_set,
+                            const char *if_clear, int64_t n, int width, bool mostly_set) {
+  if (mostly_set) {
+    spare_lines(out, mask, if_set, if_clear, n, width, true);
+  } else {
+    spare_lines(out, mask, if_clear, if_set, n, width, false);
+  }
+}
+
+static void blend_sparing(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
+                          int64_t n, int width, bool mostly_set) {
+  if (width == 4) {
+    spare_either(out, mask, if_set, if_clear, n, 4, mostly_set);
+  } else if (width == 8) {
+    spare_either(out, mask, if_set, if_clear, n, 8, mostly_set);
+  } else {
+    spare_either(out, mask, if_set, if_clear, n, TM_MAX_WIDTH, mostly_set);
+  }
+}
+
+const tm_blend_kernels KERNELS = {
+    {blend_1, blend_2, blend_4, blend_8, blend_16}, blend_to_bool, blend_sparing};

@@ -134,14 +134,19 @@ TM_INLINE int64_t expand(char *spread, const char *base, const char *packed, con
   return done;
 }
 
-static void copy_and_prefetch(char *to, const char *from, int64_t bytes, const char *later) {
+TM_INLINE void copy_line(char *to, const char *from, const char *later) {
   typedef uint8_t half_line __attribute__((vector_size(32), aligned(1), may_alias));
-  for (int64_t next = 0; next < bytes; next += 64) {
-    const int64_t at = tm_min(next, bytes - 64);
-    __builtin_prefetch(later + at);
-    ((half_line *)(to + at))[0] = ((const half_line *)(from + at))[0];
-    ((half_line *)(to + at))[1] = ((const half_line *)(from + at))[1];
+  __builtin_prefetch(later);
+  ((half_line *)to)[0] = ((const half_line *)from)[0];
+  ((half_line *)to)[1] = ((const half_line *)from)[1];
+}
+
+static void copy_and_prefetch(char *to, const char *from, int64_t bytes, const char *later) {
+  const int64_t last = bytes - TM_LINE_BYTES;
+  for (int64_t at = 0; at < last; at += TM_LINE_BYTES) {
+    copy_line(to + at, from + at, later + at);
   }
+  copy_line(to + last, from + last, later + last);
 }
 
 #define DEFINE_WIDTH(width)                                                                        \
