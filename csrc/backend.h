@@ -76,6 +76,15 @@ typedef enum {
   TM_BASE_UNIFORM,    // the element at `base`, in device memory; `spread` is contiguous
 } tm_base_kind;
 
+// The operation that a selection serves, for the wording of a failed count.
+typedef enum {
+  TM_MASKED_SELECT,
+  TM_PACK,
+  TM_MASK_INDICES,
+  TM_MASKED_SCATTER,
+  TM_UNPACK
+} tm_purpose;
+
 // Moves the rows at the set positions of `spread` to or from consecutive rows of `packed`.
 // Trailing dimensions over which the mask is broadcast have become part of the row.
 typedef struct {
@@ -97,6 +106,7 @@ typedef struct {
   int64_t multiplicity;
   int64_t offered;
   tm_check check;
+  tm_purpose purpose;
   int64_t *count; // may be NULL
 
   tm_value fill; // compress: the element for the rest of `packed`
@@ -141,6 +151,22 @@ struct tm_backend {
 
 TM_SHARED bool tm_count_fits(tm_check check, int64_t count, int64_t offered) {
   return check == TM_CHECK_NONE || (check == TM_CHECK_EXACT ? count == offered : count <= offered);
+}
+
+// What stands between the two numbers in "mask selects 580 rows, but size is 576".
+TM_SHARED const char *tm_count_wording(tm_purpose purpose) {
+  switch (purpose) {
+  case TM_MASKED_SELECT:
+    return "elements, but the output has";
+  case TM_PACK:
+    return "rows, but size is";
+  case TM_MASK_INDICES:
+    return "positions, but size is";
+  case TM_MASKED_SCATTER:
+    return "elements, but source has";
+  default:
+    return "rows, but rows has";
+  }
 }
 
 TM_SHARED bool tm_is_floating(tm_dtype dtype) {

@@ -123,8 +123,8 @@ typedef struct {
   const tm_view *spread; // broadcast to `shape`; NULL to select positions
   const tm_view *mask;
   const tm_view *shape;
-  int row_dims;      // trailing dimensions of `shape` that the mask does not have
-  const char *limit; // for errors: what follows the count
+  int row_dims; // trailing dimensions of `shape` that the mask does not have
+  tm_purpose purpose;
 } request;
 
 static tm_status check_count(tm_context *context, const request *asked, const tm_packed *packed,
@@ -133,7 +133,7 @@ static tm_status check_count(tm_context *context, const request *asked, const tm
     return TM_OK;
   }
   return tm_fail(context, TM_BAD_COUNT, "mask selects %" PRId64 " %s %" PRId64 "%s", count,
-                 asked->limit, packed->rows,
+                 tm_count_wording(asked->purpose), packed->rows,
                  packed->check == TM_CHECK_EXACT ? " and check is \"exact\"" : "");
 }
 
@@ -199,6 +199,7 @@ static tm_status plan_selection(tm_context *context, tm_selection *plan, const r
   tm_nest_walk(&nest, TM_MASK, row_dims, nest.ndim, &plan->mask);
   tm_nest_walk(&nest, TM_SELF, row_dims, nest.ndim, &plan->spread);
   attach_packed(plan, packed);
+  plan->purpose = asked->purpose;
   plan->fill = (tm_value){{0, 0}};
   plan->base_kind = TM_BASE_IN_PLACE;
   plan->base = NULL;
@@ -321,32 +322,32 @@ tm_status tm_masked_select(tm_context *context, tm_packed *out, const tm_view *s
     const int64_t own = size_from_end(self, back);
     sizes[shape.ndim - back] = own == 1 ? size_from_end(mask, back) : own;
   }
-  const request asked = {self, mask, &shape, 0, "elements, but the output has"};
+  const request asked = {self, mask, &shape, 0, TM_MASKED_SELECT};
   return compress(context, &asked, out, NULL);
 }
 
 tm_status tm_pack(tm_context *context, tm_packed *out, const tm_view *self, const tm_view *mask,
                   const void *fill) {
   TM_TRY(check_leading(context, self, mask));
-  const request asked = {self, mask, self, self->ndim - mask->ndim, "rows, but size is"};
+  const request asked = {self, mask, self, self->ndim - mask->ndim, TM_PACK};
   return compress(context, &asked, out, fill);
 }
 
 tm_status tm_mask_indices(tm_context *context, tm_packed *out, const tm_view *mask, int64_t fill) {
-  const request asked = {NULL, mask, mask, 0, "positions, but size is"};
+  const request asked = {NULL, mask, mask, 0, TM_MASK_INDICES};
   return compress(context, &asked, out, &fill);
 }
 
 tm_status tm_masked_scatter(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mask, const tm_packed *source) {
-  const request asked = {out, mask, out, 0, "elements, but source has"};
+  const request asked = {out, mask, out, 0, TM_MASKED_SCATTER};
   return expand(context, &asked, self, source, false);
 }
 
 tm_status tm_unpack(tm_context *context, const tm_view *out, const tm_view *self,
                     const tm_view *mask, const tm_packed *rows, bool accumulate) {
   TM_TRY(check_leading(context, out, mask));
-  const request asked = {out, mask, out, out->ndim - mask->ndim, "rows, but rows has"};
+  const request asked = {out, mask, out, out->ndim - mask->ndim, TM_UNPACK};
   return expand(context, &asked, self, rows, accumulate);
 }
 

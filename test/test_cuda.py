@@ -155,7 +155,7 @@ torch.cuda.synchronize()
 print("sound so far", flush=True)
 """
 FAULTS = {
-    "pack": ("tm.pack(x, mask, 5)", "mask selects more than is on offer"),
+    "pack": ("tm.pack(x, mask, 5)", "pack: mask selects 120000 rows, but size is 5"),
     "pack, exact": ("tm.pack(x, mask[:, 0, 0], 5, check='exact')", "check is exact"),
     "masked_scatter": ("tm.masked_scatter_(x, mask, std)", "mask selects more than is on offer"),
     "uint8 mask": ("tm.where(mask.byte() * 2, x, 0)", "a uint8 mask may hold only 0 and 1"),

@@ -101,7 +101,7 @@ def test_no_kernel_keeps_data_in_local_memory(compiled):
     for name, stack, spilled in functions:
         assert int(spilled) == 0, name
         prints_counts = "_groups" in name  # printf takes its arguments on the stack
-        assert int(stack) <= (16 if prints_counts else 0), name
+        assert int(stack) <= (32 if prints_counts else 0), name
 
 
 @pytest.mark.parametrize(

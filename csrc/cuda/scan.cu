@@ -15,6 +15,7 @@ struct Tally {
   int64_t *before_group;
   int64_t multiplicity, offered;
   tm_check check;
+  tm_purpose purpose;
   int64_t *count; // may be null
 };
 
@@ -32,13 +33,29 @@ template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk
   }
 }
 
+// On the host, the shim adds the name.
+TM_DEVICE const char *name_of(tm_purpose purpose) {
+  switch (purpose) {
+  case TM_MASKED_SELECT:
+    return "masked_select";
+  case TM_PACK:
+    return "pack";
+  case TM_MASK_INDICES:
+    return "mask_indices";
+  case TM_MASKED_SCATTER:
+    return "masked_scatter";
+  default:
+    return "unpack";
+  }
+}
+
 // For one thread. The kernel that moves the data starts only if this passes.
 TM_DEVICE void conclude(const Tally &args, int64_t total) {
   args.before_group[args.groups] = total;
   const int64_t count = total * args.multiplicity;
   if (!tm_count_fits(args.check, count, args.offered)) {
-    printf("torchmask: mask selects %lld and %lld are on offer\n", static_cast<long long>(count),
-           static_cast<long long>(args.offered));
+    printf("%s: mask selects %lld %s %lld\n", name_of(args.purpose), static_cast<long long>(count),
+           tm_count_wording(args.purpose), static_cast<long long>(args.offered));
     if (args.check == TM_CHECK_EXACT) {
       TM_DEVICE_FAIL("mask selects another number than is on offer, and check is exact");
     }
@@ -131,7 +148,7 @@ tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report) {
   // A caller that wants the count first will offer exactly that many rows.
   const tm_check check = report ? TM_CHECK_NONE : plan->check;
   const Tally tally = {groups, plan->tile_counts, plan->multiplicity, plan->offered,
-                       check,  plan->count};
+                       check,  plan->purpose,     plan->count};
   TM_TRY(all_narrow(plan->mask) ? launch(context, scan_groups<NarrowWalk>, groups,
                                          {tally, mask_index_of<NarrowWalk>(*plan)})
                                 : launch(context, scan_groups<WideWalk>, groups,
