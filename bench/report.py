@@ -64,8 +64,10 @@ def draw_chart(results: list[Result], machine: str, path: Path) -> None:
     for offset, (label, (ratios, colour)) in zip((-0.2, 0.2), series.items(), strict=True):
         places = [index + offset for index in range(len(results))]
         lengths = [ratio - 1 for ratio in ratios]
-        bars = axes.barh(places, lengths, height=0.38, left=1, color=colour, label=label)
-        axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3, fontsize=8)
+        axes.barh(places, lengths, height=0.38, left=1, color=colour, label=label)
+        for place, ratio in zip(places, ratios, strict=True):
+            text = f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
+            axes.text(max(ratio, 1) * 1.03, place, text, va="center", fontsize=8)
     axes.set_xscale("log")
     ticks = [1, 2, 5, 10, 20, 50, 100]
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
