@@ -110,6 +110,36 @@ def test_cuda_switch(monkeypatch):
         toolchain.find_nvcc()
 
 
+# A CUDA tensor without memory, which can be made where there is no GPU.
+CUDA_TENSOR_PROBE = """
+import torch, torchmask
+print(torchmask.bool_not(torch.tensor([True, False])).tolist())
+torch.cuda._lazy_init = lambda: None
+
+class Hollow(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            return operator(*args)
+
+mask = torch.Tensor._make_wrapper_subclass(Hollow, [4], dtype=torch.bool, device="cuda:0")
+torchmask.bool_not(mask)
+"""
+
+
+def test_a_build_without_cuda_runs_and_says_how_to_add_it(tmp_path):
+    for folder in ("csrc", "tools", "torchmask"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    built = python("setup.py", "build_ext", "--inplace", cwd=tmp_path, TORCHMASK_CUDA="0")
+    assert built.returncode == 0, built.stderr
+    done = python("-c", CUDA_TENSOR_PROBE, cwd=tmp_path)
+    assert done.stdout == "[False, True]\n", done.stderr
+    assert "bool_not: torchmask was built without CUDA" in done.stderr
+    assert "TORCHMASK_CUDA=1 pip install" in done.stderr
+
+
 def test_sdist_has_every_source_and_no_emulator(tmp_path):
     done = python("setup.py", "egg_info", "-e", str(tmp_path), "sdist", "-d", str(tmp_path))
     assert done.returncode == 0, done.stderr
