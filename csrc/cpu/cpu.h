@@ -13,7 +13,7 @@ tm_status tm_cpu_normalize(tm_context *context, const tm_normalize_plan *plan);
 tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan);
 
 // Less work than this, in bytes moved, takes no longer than handing it to another thread.
-enum { TM_BYTES_PER_THREAD = 256 * 1024 };
+enum { TM_BYTES_PER_THREAD = 384 * 1024 };
 
 TM_INLINE int64_t tm_ceil_div(int64_t a, int64_t b) {
   // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): no plan is empty
