@@ -9,7 +9,8 @@ enum {
   // Small, so that the memory streams of gathering and of computing stay active together.
   STREAMING_TILE_BYTES = 2 * 1024,
   DIRECT_TILE_BYTES = 64 * 1024,
-  SHORT_ROW_BYTES = 192, // shorter rows are joined, so that one kernel call serves a whole tile
+  UNCACHED_BYTES = 8 << 20, // below this, prefetching for a gather costs more than it saves
+  SHORT_ROW_BYTES = 192,    // shorter rows are joined, so that one kernel call serves a whole tile
   TRANSPOSE_ROWS = 64,
   MOST_CHANNELS = 4, // that the gather kernels interleave without a square transpose
 };
@@ -87,6 +88,19 @@ static int64_t rows_alike(const tiling *work, const tm_run *runs, const int64_t 
   return most;
 }
 
+// Tiles that lie close together in memory form a stream. Since the operands take turns, the
+// hardware's prefetcher falls behind on it. Unless this is inlined, gcc drops it as having no
+// effect.
+TM_INLINE void prefetch_beyond(const tm_rectangle *part) {
+  const int64_t span =
+      (part->columns - 1) * part->column_stride + (part->rows - 1) * part->row_stride + part->width;
+  if (span <= MOST_CHANNELS * part->columns * part->rows * part->width) {
+    for (int64_t at = 0; at < span; at += TM_LINE_BYTES) {
+      tm_prefetch_ahead(part->data + at);
+    }
+  }
+}
+
 static void run_tile(const tiling *work, const tm_rectangle *parts, buffer *buffers) {
   tm_run runs[TM_OPERANDS];
   int64_t steps[TM_OPERANDS];
@@ -101,6 +115,9 @@ static void run_tile(const tiling *work, const tm_rectangle *parts, buffer *buff
     tm_rectangle *holds = &buffers[i].holds;
     if (i != TM_OUT &&
         (holds->data != parts[i].data || holds->columns != columns || holds->rows < rows)) {
+      if (work->nest.numel * parts[i].width >= UNCACHED_BYTES) {
+        prefetch_beyond(&parts[i]);
+      }
       tm_kernels->gather(buffers[i].bytes, &parts[i]);
       *holds = parts[i];
     }
