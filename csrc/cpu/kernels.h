@@ -173,7 +173,7 @@ typedef struct {
   const tm_reduce_kernels *reduce;
   tm_normalize_kernels normalize;
   tm_gather_kernel gather;
-  tm_normalize_channel_fn normalize_channel; // NULL where gathering first is faster
+  tm_normalize_channel_fn normalize_channel; // if NULL, the pixels are gathered first
 } tm_kernel_set;
 
 // The set in use. Valid once the backend's `begin` has succeeded.
