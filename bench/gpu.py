@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 import torchmask
-from bench.inputs import COMPOSED, MEGA, random_mask, values, with_backward
-from bench.measure import LIMIT, OURS, STOCK, Case, Contender, measure
+from bench.inputs import COMPOSED, MEAN, MEGA, STD, random_mask, values, with_backward
+from bench.measure import LIMIT, OURS, STOCK, Case, Contender, capture, measure
 from tools import toolchain
 
 COPY = f"{LIMIT}: copy_"
@@ -25,7 +25,6 @@ CUB = "cub::DeviceSelect"
 REPLAY = "graph replay"
 BANDWIDTH_TARGET = 0.8  # of a copy's
 CALLS_PER_SYNC = 5
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 @dataclass
@@ -197,12 +196,7 @@ WORK: dict[str, Callable[[int], Work]] = {
 
 
 def replayed(run: Contender) -> Contender:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run()
-    with torch.cuda.graph(graph, stream=side):
-        result = run()
+    graph, result = capture(run)
     # An autograd graph that stayed alive would tie the leaves to the side stream.
     result = [each.detach() for each in result] if isinstance(result, list) else result
 

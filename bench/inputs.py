@@ -14,6 +14,7 @@ from bench.measure import LIMIT, OURS, STOCK, Case, Contender
 MEGA = 1 << 20
 RUN_LENGTH = 4096
 COMPOSED = "best composition"
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def random_mask(*shape: int, density: float = 0.5) -> Tensor:

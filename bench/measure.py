@@ -75,6 +75,17 @@ def peak_scratch(run: Contender) -> int:
     return peak - max(held, 0)
 
 
+def capture(step: Contender) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Warms `step` up and captures it, on a side stream. Returns the graph and its results."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        results = step()
+    return graph, results
+
+
 def _time(run: Contender, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):

@@ -9,9 +9,8 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as v2
 
 import torchmask
-from bench.inputs import MEGA, drop_ins, long_runs, random_mask, values, with_backward
+from bench.inputs import MEAN, MEGA, STD, drop_ins, long_runs, random_mask, values, with_backward
 from bench.measure import LIMIT, ON_ONE_THREAD, OURS, STOCK, Case
-from bench.targets import MEAN, STD
 
 SIZES = {"64": 64, "4K": 4096, "64K": 65536, "640K": 655360, "6.4M": 6710886, "64M": 64 * MEGA}
 DENSITIES = (0, 0.01, 0.5, 0.99, 1)

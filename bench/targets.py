@@ -12,7 +12,9 @@ from torchvision.transforms.v2 import functional as v2
 import torchmask
 from bench.inputs import (
     COMPOSED,
+    MEAN,
     MEGA,
+    STD,
     drop_ins,
     inductor,
     numpy_rivals,
@@ -21,8 +23,6 @@ from bench.inputs import (
     with_backward,
 )
 from bench.measure import LIMIT, OURS, STOCK, Case
-
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 # At 50%: against stock, against the limit, and against the others.
 ELEMENTWISE: dict[str, tuple[float, float, dict[str, float]]] = {

@@ -133,6 +133,14 @@ def masks(draw, shape):
     return draw(tensors(shape, torch.bool, content))
 
 
+@st.composite
+def destinations(draw, shape, dtype, in_place):
+    """The `self` of masked_fill or masked_scatter. Only out of place may it be broadcast."""
+    grows = not in_place and draw(rarely(4))
+    own_shape = draw(broadcastable(shape)) if grows else shape
+    return draw(tensors(own_shape, dtype, writable=in_place))
+
+
 def broadcast_masks(shape):
     return broadcastable(shape).flatmap(masks)
 

@@ -75,9 +75,7 @@ def test_where_keeps_a_shared_layout_and_masked_fill_does_not(device, order):
 @pytest.mark.parametrize("in_place", [False, True])
 @given(data=st.data(), shape=some.shapes(), dtype=some.dtypes(), threads=some.thread_counts)
 def test_masked_fill(device, in_place, data, shape, dtype, threads):
-    grows = not in_place and data.draw(some.rarely(4))
-    own_shape = data.draw(some.broadcastable(shape)) if grows else shape
-    x = data.draw(some.tensors(own_shape, dtype, writable=in_place))
+    x = data.draw(some.destinations(shape, dtype, in_place))
     mask = data.draw(some.broadcast_masks(shape))
     if dtype in NUMERIC and data.draw(st.booleans()):
         value = data.draw(st.sampled_from([True, 2, 64.0]))

@@ -10,6 +10,7 @@ from catalogue import each_case, inputs
 from support import assert_close, assert_same, no_sync, outputs, run
 
 import torchmask as tm
+from bench.measure import capture
 
 # More positions than one block scans, with ragged rows.
 HEIGHT, WIDTH = 70, 161
@@ -29,17 +30,6 @@ def with_gradients(function, x, y, mask):
         loss = results[0].square().sum()
         gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
     return [each.detach() for each in (*results, *gradients)]
-
-
-def capture(step):
-    """Warms `step` up and captures it, on a side stream. Returns the graph and its results."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph, stream=side):
-        results = step()
-    return graph, results
 
 
 def assert_replays_match(ours, stock, new_inputs):

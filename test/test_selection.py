@@ -62,9 +62,7 @@ def test_masked_select(device, data, shape, dtype, threads):
 
 @given(st.data(), some.shapes(), some.dtypes(), some.thread_counts, st.booleans())
 def test_masked_scatter(device, data, shape, dtype, threads, in_place):
-    grows = not in_place and data.draw(some.rarely(4))
-    own_shape = data.draw(some.broadcastable(shape)) if grows else shape
-    x = data.draw(some.tensors(own_shape, dtype, writable=in_place))
+    x = data.draw(some.destinations(shape, dtype, in_place))
     mask = data.draw(some.broadcast_masks(shape))
     count = int(torch.broadcast_tensors(plain(mask), x)[0].sum())
     source_shape = data.draw(st.sampled_from([(count,), (count + 5,), (count // 3 + 1, 3)]))

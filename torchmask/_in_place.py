@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from torchmask import _private
-from torchmask._library import overloads
+from torchmask._library import with_writers
 from torchmask._types import COMMON_DTYPES
 
 
@@ -41,7 +41,7 @@ def _through_copy(op: Any, fuses: bool, _: Any, self: Tensor, *others: Any, **op
 
 def _register() -> None:
     for name in ("masked_scatter", "masked_fill", "unpack", "normalize"):
-        for op, writer in zip(overloads(name), overloads(f"_{name}_"), strict=True):
+        for op, writer in with_writers(name):
             rule = partial(_through_copy, op, name == "masked_fill")
             _private.register_decomposition(writer, rule, in_export=True)
 

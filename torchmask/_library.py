@@ -66,6 +66,11 @@ def overloads(name: str) -> list[Any]:
     return [getattr(packet, overload) for overload in sorted(packet.overloads())]
 
 
+def with_writers(name: str) -> list[tuple[Any, Any]]:
+    """Each overload of an operator, with the internal one that does the same in place."""
+    return list(zip(overloads(name), overloads(f"_{name}_"), strict=True))
+
+
 def has_kernels(tensor: torch.Tensor) -> bool:
     """Whether this build can run on the device of `tensor`."""
     return tensor.is_cpu or (tensor.is_cuda and BUILD_INFO["cuda"] is not None)

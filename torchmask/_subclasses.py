@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmask import _private
 from torchmask._imports import when_imported
-from torchmask._library import ops, overloads
+from torchmask._library import ops, overloads, with_writers
 
 
 def _pointwise_shardings(*args: Any) -> list[Any]:
@@ -74,7 +74,7 @@ def _register_dtensor(module: Any) -> None:
     for op in (ops.where.ScalarSelf, ops.where.ScalarOther, ops.where.Scalar):
         register(op, module.DTensor, _where_with_number)
     for name in ("masked_fill", "normalize"):
-        for op, writer in zip(overloads(name), overloads(f"_{name}_"), strict=True):
+        for op, writer in with_writers(name):
             register(writer, module.DTensor, partial(_in_place, op))
 
 

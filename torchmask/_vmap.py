@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmask import _masked
-from torchmask._library import ops, overloads
+from torchmask._library import ops, overloads, with_writers
 
 Rule = Callable[..., Any]
 _library = torch.library.Library("torchmask", "FRAGMENT")
@@ -207,7 +207,7 @@ def _register() -> None:
             register(op, _batched(op, rule))
     in_place = ["masked_fill", "masked_scatter", "normalize", "unpack"]
     for name in in_place:
-        for op, writer in zip(overloads(name), overloads(f"_{name}_"), strict=True):
+        for op, writer in with_writers(name):
             register(writer, _in_place(f"{name}_", _batched(op, rules[name])))
     register(ops.masked_select.default, _masked_select)
     register(ops._pack_dynamic.default, _pack_exactly)
