@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV := .venv
 PY := $(VENV)/bin/python
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)
 
-.PHONY: build demo test lint bench check-install compile_commands.json clean
+.PHONY: build demo test test-cuda lint bench check-install compile_commands.json clean
 
 build: $(VENV)/build.installed
 	$(PY) setup.py --quiet build_ext --inplace
@@ -14,7 +15,11 @@ demo: build
 	$(PY) examples/demo.py
 
 test: build lint
-	$(PY) -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+	$(PY) $(PYTEST) -m "not cuda" $(PYTEST_ARGS)
+	@$(MAKE) --no-print-directory test-cuda
+
+test-cuda: build $(VENV)/test.installed
+	$(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
 
 lint: $(VENV)/test.installed
 	$(PY) -m tools.lint

@@ -28,7 +28,8 @@ class Build(BuildExtension):
         info = {
             "torch": TORCH_MINOR,
             "cuda": self.nvcc.version() if self.nvcc else None,
-            "cuda_architectures": toolchain.cuda_architectures() if self.nvcc else [],
+            "cuda_architectures": self.nvcc.architectures() if self.nvcc else [],
+            "sources": toolchain.source_digest(),
         }
         library = Path(self.get_ext_fullpath(self.extensions[0].name))
         library.with_name("_build_info.json").write_text(json.dumps(info))
@@ -67,5 +68,8 @@ setup(
     cmdclass={"build_ext": Build},
     # The binary loads only under the minor version that it was built for.
     install_requires=[f"torch=={TORCH_MINOR}.*"],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={
+        "bdist_wheel": {"py_limited_api": "cp310"},
+        "build_ext": {"build_temp": str(toolchain.OBJECTS)},
+    },
 )

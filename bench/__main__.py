@@ -8,7 +8,6 @@ import platform
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -68,9 +67,6 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    # The compile cache would serve graphs that an earlier build of torchmask had traced.
-    cache = tempfile.TemporaryDirectory()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs every start and stop
 
     machine = describe_machine()

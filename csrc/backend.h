@@ -5,7 +5,7 @@
 #ifndef TORCHMASK_BACKEND_H
 #define TORCHMASK_BACKEND_H
 
-#include "torchmask.h"
+#include "status.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -172,18 +172,6 @@ TM_SHARED const char *tm_count_wording(tm_purpose purpose) {
 TM_SHARED bool tm_is_floating(tm_dtype dtype) {
   return dtype >= TM_FLOAT16;
 }
-
-// Records the cause of an error, and returns `status`.
-__attribute__((format(printf, 3, 4))) tm_status tm_fail(tm_context *context, tm_status status,
-                                                        const char *format, ...);
-
-#define TM_TRY(call)                                                                               \
-  do {                                                                                             \
-    const tm_status tm_try_status = (call);                                                        \
-    if (tm_try_status != TM_OK) {                                                                  \
-      return tm_try_status;                                                                        \
-    }                                                                                              \
-  } while (0)
 
 #ifdef __cplusplus
 }

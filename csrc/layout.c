@@ -11,6 +11,16 @@ int64_t tm_numel(const tm_view *view) {
   return (int64_t)numel;
 }
 
+bool tm_size_fits(const int64_t *sizes, int ndim, int width) {
+  int64_t product = width;
+  for (int d = 0; d < ndim; d++) {
+    if (sizes[d] > 1 && __builtin_mul_overflow(product, sizes[d], &product)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 static bool is_walked(const tm_view *shape, uint64_t skip, int d) {
   return shape->sizes[d] != 1 && !(d < 64 && (skip >> d & 1));
 }

@@ -3,17 +3,7 @@
 #include "layout.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
-
-tm_status tm_fail(tm_context *context, tm_status status, const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  (void)vsnprintf(context->message, sizeof context->message, format, arguments);
-  va_end(arguments);
-  return status;
-}
 
 static const uint8_t BYTE_FALSE = 0;
 static const uint8_t BYTE_TRUE = 1;
@@ -164,14 +154,17 @@ static void plan_row(tm_selection *plan, const tm_nest *nest, int dims) {
 static tm_status plan_selection(tm_context *context, tm_selection *plan, const request *asked,
                                 const tm_packed *packed) {
   const tm_view *shape = asked->shape;
+  plan->width = asked->spread ? asked->spread->width : (int)sizeof(int64_t);
+  plan->dtype = asked->spread ? asked->spread->dtype : TM_INT64;
+  if (!tm_size_fits(shape->sizes, shape->ndim, plan->width)) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "the size in bytes overflows after broadcasting");
+  }
   tm_nest nest;
   TM_TRY(tm_nest_shape(context, &nest, shape, 0));
   TM_TRY(tm_nest_add(context, &nest, TM_MASK, asked->mask, shape, 0, asked->row_dims));
   if (asked->spread) {
     TM_TRY(tm_nest_add(context, &nest, TM_SELF, asked->spread, shape, 0, 0));
   }
-  plan->width = asked->spread ? asked->spread->width : (int)sizeof(int64_t);
-  plan->dtype = asked->spread ? asked->spread->dtype : TM_INT64;
 
   int row_dims = 0;
   for (int d = shape->ndim - asked->row_dims; d < shape->ndim; d++) {
@@ -207,6 +200,20 @@ static tm_status plan_selection(tm_context *context, tm_selection *plan, const r
   return TM_OK;
 }
 
+static tm_status count_set(tm_context *context, int64_t *count, const tm_view *mask, int64_t times);
+
+// Whether a scan would take so much longer than a count of the mask's own bytes that a refusal
+// should not wait for it.
+static bool counts_first(const tm_selection *plan) {
+  return plan->mask_repeats && plan->positions >= 1 << 20;
+}
+
+static tm_status count_broadcast(tm_context *context, const tm_selection *plan,
+                                 const request *asked, int64_t *count) {
+  const int64_t times = plan->positions * plan->multiplicity / tm_numel(asked->mask);
+  return count_set(context, count, asked->mask, times);
+}
+
 // Counts, and checks the count wherever the host can know it without waiting.
 static tm_status scan(tm_context *context, tm_selection *plan, const request *asked,
                       const tm_packed *packed) {
@@ -214,6 +221,10 @@ static tm_status scan(tm_context *context, tm_selection *plan, const request *as
   int64_t count = 0;
   if (plan->positions > 0 && !context->backend->synchronous) {
     return context->backend->scan(context, plan, as_needed);
+  }
+  if (counts_first(plan) && packed->check != TM_CHECK_NONE) {
+    TM_TRY(count_broadcast(context, plan, asked, &count));
+    TM_TRY(check_count(context, asked, packed, count));
   }
   if (plan->positions > 0) {
     plan->count = &count;
@@ -238,7 +249,9 @@ static tm_status compress(tm_context *context, const request *asked, tm_packed *
   TM_TRY(begin(context, asked->mask, as_needed));
   tm_selection plan;
   TM_TRY(plan_selection(context, &plan, asked, out));
-  TM_TRY(scan(context, &plan, asked, out));
+  const bool allocates_first = as_needed && counts_first(&plan);
+  TM_TRY(allocates_first ? count_broadcast(context, &plan, asked, out->count)
+                         : scan(context, &plan, asked, out));
   if (as_needed) {
     if (!context->provide_rows(context, out)) {
       return tm_fail(context, TM_CALLBACK_FAILED, "no memory for the result");
@@ -247,6 +260,11 @@ static tm_status compress(tm_context *context, const request *asked, tm_packed *
     if (plan.packed_bytes == 0) {
       return TM_OK;
     }
+  }
+  if (allocates_first) {
+    const tm_packed counted = {out->data, out->rows, NULL, TM_CHECK_NONE};
+    attach_packed(&plan, &counted);
+    TM_TRY(scan(context, &plan, asked, &counted));
   }
   if (fill) {
     memcpy(&plan.fill, fill, (size_t)plan.width);
@@ -413,9 +431,10 @@ tm_status tm_normalize(tm_context *context, const tm_view *out, const tm_view *s
 static void factor_out_repeats(tm_reduction *plan) {
   tm_nest *reduced = &plan->reduced;
   while (reduced->ndim > 0 && reduced->operand[TM_MASK].stride[reduced->ndim - 1] == 0) {
-    plan->multiplicity *= reduced->size[--reduced->ndim];
+    const int64_t repeats = reduced->size[--reduced->ndim];
+    plan->multiplicity *= repeats;
+    reduced->numel /= repeats;
   }
-  reduced->numel /= plan->multiplicity;
 }
 
 static tm_status reduce(tm_context *context, tm_reduction *plan, void *out, int out_width,
@@ -424,7 +443,6 @@ static tm_status reduce(tm_context *context, tm_reduction *plan, void *out, int 
   if (shape->ndim > 64) {
     return tm_fail(context, TM_BAD_ARGUMENT, "at most 64 dimensions, but got %d", shape->ndim);
   }
-  TM_TRY(begin(context, mask, false));
   tm_nest *const nests[] = {&plan->kept, &plan->reduced};
   const uint64_t skips[] = {dims, ~dims};
   for (int i = 0; i < 2; i++) {
@@ -445,13 +463,18 @@ static tm_status reduce(tm_context *context, tm_reduction *plan, void *out, int 
   }
   tm_nest_sort(&plan->kept, self ? TM_SELF : TM_MASK);
   tm_nest_sort(&plan->reduced, self ? TM_SELF : TM_MASK);
-  plan->multiplicity = 1;
   if (!self) {
     factor_out_repeats(plan);
   }
   tm_nest_merge(&plan->kept);
   tm_nest_merge(&plan->reduced);
   return context->backend->reduce(context, plan);
+}
+
+static tm_status count_set(tm_context *context, int64_t *count, const tm_view *mask,
+                           int64_t times) {
+  tm_reduction plan = {.op = TM_COUNT, .dtype = TM_BOOL, .multiplicity = times};
+  return reduce(context, &plan, count, sizeof *count, NULL, mask, ~UINT64_C(0));
 }
 
 tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
@@ -466,7 +489,9 @@ tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, 
   plan.op = op;
   plan.dtype = self->dtype;
   plan.empty = (tm_value){{0, 0}};
+  plan.multiplicity = 1;
   memcpy(&plan.empty, empty, (size_t)out_width);
+  TM_TRY(begin(context, mask, false));
   return reduce(context, &plan, out, out_width, self, mask, dims);
 }
 
@@ -479,5 +504,7 @@ tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, ui
   plan.op = op;
   plan.dtype = TM_BOOL;
   plan.empty = (tm_value){{op == TM_ALL, 0}};
+  plan.multiplicity = 1;
+  TM_TRY(begin(context, self, false));
   return reduce(context, &plan, out, op == TM_COUNT ? (int)sizeof(int64_t) : 1, NULL, self, dims);
 }

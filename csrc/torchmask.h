@@ -83,17 +83,23 @@ typedef struct tm_backend tm_backend;
 typedef struct tm_context tm_context;
 typedef void (*tm_range_fn)(int64_t begin, int64_t end, void *job);
 
+// The buffers of one CPU thread. The core keeps none on the stack, which may be as small as 64 KB.
+enum { TM_WORKSPACE_BYTES = 104 * 1024, TM_WORKSPACE_ALIGNMENT = 64 };
+
 struct tm_context {
   const tm_backend *backend;
+  char name[32]; // of the operator, for a device assert, which no caller can add it to
   // Uninitialised device memory, 16-byte aligned, that lasts until the call returns; or NULL.
   void *(*scratch)(tm_context *context, size_t bytes);
   // Reads `*packed->count` (the one host sync), then sets `data` and `rows` to match.
   bool (*provide_rows)(tm_context *context, tm_packed *packed);
-  // CPU: runs `body` over disjoint ranges that cover [0, tasks). NULL means one thread.
-  void (*parallel_for)(int64_t tasks, int64_t grain, tm_range_fn body, void *job);
-  void *stream; // CUDA: a cudaStream_t on `device`
+  // CPU: runs `body` over disjoint ranges that cover [0, parts). Unused with one thread.
+  void (*parallel_for)(int64_t parts, tm_range_fn body, void *job);
+  int threads;     // CPU: at least 1
+  void *workspace; // CPU: TM_WORKSPACE_BYTES for each thread, uninitialised
+  void *stream;    // CUDA: a cudaStream_t on `device`
   int device;
-  char message[200]; // the cause of the last error
+  char message[320]; // the cause of the last error
 };
 
 const tm_backend *tm_cpu_backend(void);
@@ -105,6 +111,9 @@ const char *tm_cpu_kernel_set(tm_context *context);
 
 // Asks for huge pages behind a large output that has not been written yet.
 void tm_cpu_prepare_output(void *data, size_t bytes);
+
+// Whether the product of `sizes` and `width` fits int64. A size of 0 counts as 1, as in strides.
+bool tm_size_fits(const int64_t *sizes, int ndim, int width);
 
 // Whether two elements of `view` share memory. Exact.
 bool tm_overlaps_itself(const tm_view *view);

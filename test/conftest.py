@@ -1,15 +1,25 @@
 """Makes every test repeatable, and offers each one the devices that this machine has."""
 
+import importlib.util
 import os
 import random
 import sys
 
 import pytest
 import torch
+import without_hypothesis
+
+if not importlib.util.find_spec("hypothesis"):  # as on an offline machine with a GPU
+    without_hypothesis.install()
+
 from hypothesis import HealthCheck, settings
 
-# The compile cache does not notice a changed schema or derivative.
+# A graph that came from the cache would not reach the code under test.
 os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
+
+ON_STAND_IN = "TORCHMASK_STAND_IN" in os.environ
+if ON_STAND_IN:
+    import without_triton  # noqa: F401
 
 pytest.register_assert_rewrite("support")
 
@@ -22,15 +32,20 @@ settings.register_profile(
 )
 # For a longer search: pytest --hypothesis-profile=thorough
 settings.register_profile("thorough", settings.get_profile("repeatable"), max_examples=1000)
-settings.load_profile("repeatable")
-
-_CUDA_MARKS = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
+settings.register_profile("emulated", settings.get_profile("repeatable"), max_examples=30)
+settings.load_profile("emulated" if ON_STAND_IN else "repeatable")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=_CUDA_MARKS)])
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("cuda"):
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or the stand-in that `make test-cuda` sets up")
+    if ON_STAND_IN and (marker := item.get_closest_marker("hardware")):
+        pytest.skip(f"needs a real GPU: {marker.args[0]}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """The name of a device. `pytest -m cuda` selects the GPU half of the tests that take it."""
     return request.param

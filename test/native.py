@@ -13,6 +13,11 @@ from tools.toolchain import ROOT
 SCHEDULES = ["ascending", "descending", "shuffled"]
 FLAGS = ["-ffp-contract=off", "-Wall", "-Wextra", "-Icsrc"]
 SANITIZE = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Compiles CUDA sources for the emulator. Kernels read memory through vector types.
+EMULATE = [
+    *["g++", "-std=c++17", *FLAGS, "-Werror", "-Wno-unknown-pragmas", "-fno-strict-aliasing"],
+    *["-xc++", "-include", "test/cuda/simt/simt.h", "-Itest/cuda/simt", "-Icsrc/cuda"],
+]
 CPU_TARGET = Path("test/core/cpu_target.c")
 
 

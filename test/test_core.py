@@ -35,6 +35,13 @@ def test_neon_under_qemu(tmp_path):
     native.assert_passes(["qemu-aarch64", program, "shuffled"], TORCHMASK_CPU="neon")
 
 
+def test_no_function_keeps_large_buffers_on_the_stack():
+    """A caller's thread may have only 64 KB, and Python and torch take their share."""
+    native.require("gcc")
+    command = ["gcc", "-std=c11", "-O1", "-Werror", "-Wstack-usage=6144", *native.FLAGS]
+    assert native.compile_all("stack", command, toolchain.sources("*.c"))
+
+
 def test_clang_compiles_the_core_without_warnings():
     native.require("clang")
     command = ["clang", "-std=c11", "-Werror", "-fsyntax-only", *native.FLAGS]

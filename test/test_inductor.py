@@ -49,7 +49,6 @@ def test_one_full_graph_for_many_shapes(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_compiled_fixed_shapes_never_wait():
     compiled = torch.compile(all_of(FIXED_SHAPE, "ours"), fullgraph=True)
     for is_compiling in (True, False):

@@ -1,5 +1,6 @@
 """Element counts and strides that do not fit 32 bits."""
 
+import pytest
 import torch
 from support import F, T
 
@@ -7,8 +8,10 @@ import torchmask
 
 PAST = 2**31 + 1000
 MARKS = [5, 2**31 - 1, 2**31, PAST - 1]
+too_many_to_emulate = pytest.mark.hardware("2^31 elements take too long to emulate")
 
 
+@too_many_to_emulate
 def test_more_than_2_to_the_31_elements(device):
     x = torch.zeros(PAST, dtype=torch.uint8, device=device)
     for value, position in enumerate(MARKS, start=1):
@@ -26,6 +29,7 @@ def test_more_than_2_to_the_31_elements(device):
     assert target[MARKS[2] + 1 : MARKS[3]].eq(1).all()
 
 
+@too_many_to_emulate
 def test_more_than_2_to_the_31_selected(device):
     x = torch.tensor([1, 2], dtype=torch.uint8, device=device)[:, None].expand(2, PAST // 2)
     rows, count = torchmask.pack(x, torch.tensor(True, device=device).expand(x.shape))

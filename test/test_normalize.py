@@ -18,9 +18,10 @@ from support import (
     run_with_meta,
     thread_count,
 )
-from torchvision.transforms.v2 import functional as vision
 
 import torchmask
+
+vision = pytest.importorskip("torchvision.transforms.v2.functional", reason="needs torchvision")
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
 CHANNELS = [1, 2, 3, 4, 5, 8, 19, 700]

@@ -7,10 +7,11 @@ import pytest
 import torch
 from support import assert_same, run
 from torch import nn
-from torchvision import transforms
-from torchvision.transforms import v2
 
 import torchmask
+
+transforms = pytest.importorskip("torchvision.transforms", reason="needs torchvision")
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 INGEST = {"scale": 1 / 255, "dtype": torch.float32}

@@ -79,20 +79,43 @@ def test_huge_page_switch(switch, advised):
 @pytest.mark.parametrize(
     ("wanted", "targets"),
     [
-        ("", ["sm_80", "sm_90", "compute_90"]),
         ("8.6 9.0a;12.0+PTX", ["sm_86", "sm_90a", "sm_120", "compute_120"]),
         ("Ampere;8.0", ["sm_80", "sm_86", "compute_86"]),
     ],
 )
 def test_architecture_list(monkeypatch, wanted, targets):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", wanted)
-    assert toolchain.cuda_architectures() == targets
+    assert toolchain.Nvcc("nvcc").architectures() == targets
+
+
+EVERY_CARD = ["sm_75", "sm_80", "sm_90", "compute_90"]
+
+
+@pytest.mark.parametrize(
+    ("cards", "in_torch", "targets"),
+    [
+        ([], ["sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_120", "compute_120"], EVERY_CARD),
+        ([], [], EVERY_CARD),
+        ([], ["sm_80", "sm_90a"], EVERY_CARD[1:]),
+        ([(7, 5)], [], ["sm_75", "compute_75"]),
+        ([(9, 0), (8, 6), (9, 0)], [], ["sm_86", "sm_90", "compute_90"]),
+        ([(13, 0), (6, 1)], [], ["sm_120", "compute_120"]),
+    ],
+)
+def test_default_architectures(monkeypatch, cards, in_torch, targets):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: in_torch)
+    known = "sm_75 sm_80 sm_86 sm_90 sm_120 sm_100"
+    monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: known)
+    assert toolchain.Nvcc("nvcc").architectures() == targets
 
 
 def test_build_switches_reject_bad_values(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "sm_90")
     with pytest.raises(RuntimeError, match="TORCH_CUDA_ARCH_LIST has 'sm_90'"):
-        toolchain.cuda_architectures()
+        toolchain.Nvcc("nvcc").architectures()
     monkeypatch.setenv("TORCHMASK_CUDA", "yes")
     with pytest.raises(RuntimeError, match="must be 0 or 1"):
         toolchain.find_nvcc()

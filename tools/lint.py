@@ -13,6 +13,11 @@ from torch.utils.cpp_extension import include_paths
 from tools import toolchain
 from tools.toolchain import ROOT
 
+RUNTIME = (
+    "device.cpp",
+    "streams.cpp",
+)  # of the stand-in, which defines what CUDA's headers declare
+
 
 def native_files(*suffixes: str) -> list[Path]:
     found = (path for folder in ("csrc", "test", "bench") for path in (ROOT / folder).rglob("*"))
@@ -25,14 +30,17 @@ def compile_command(source: Path) -> list[str]:
     if source.suffix == ".cpp" and source.parts[0] == "csrc":
         headers = [f"-isystem{folder}" for folder in include_paths()]
         return ["c++", "-std=c++20", *toolchain.CXX_FLAGS, "-DTORCHMASK_WITH_CUDA", *headers]
+    if source.name in RUNTIME and (nvcc := toolchain.find_nvcc()):
+        return ["c++", "-std=c++17", "-Wall", "-Wextra", *nvcc.include_flags()]
     # CUDA is read as the host C++ that the emulator makes of it, which needs no toolkit.
-    emulated = ["-xc++", "-include", "test/simt/simt.h"] if source.suffix == ".cu" else []
-    return ["c++", "-std=c++17", "-Wall", "-Wextra", "-Icsrc", "-Itest/simt", *emulated]
+    emulated = ["-xc++", "-include", "test/cuda/simt/simt.h"] if source.suffix == ".cu" else []
+    return ["c++", "-std=c++17", "-Wall", "-Wextra", "-Icsrc", "-Itest/cuda/simt", *emulated]
 
 
 def write_compile_commands() -> list[Path]:
-    # The CUB benchmark needs the real toolkit.
-    sources = [path for path in native_files(".c", ".cpp", ".cu") if path.parts[0] != "bench"]
+    # The CUB benchmark needs the real compiler.
+    left_out = {"cub_select.cu", *([] if toolchain.find_nvcc() else RUNTIME)}
+    sources = [path for path in native_files(".c", ".cpp", ".cu") if path.name not in left_out]
     entries = [
         {
             "directory": str(ROOT),

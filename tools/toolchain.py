@@ -1,5 +1,6 @@
 """How the torch-free C and CUDA sources are found and compiled."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -10,13 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+OBJECTS = Path("build/objects")  # of the extension, each at the path of its source
 
 # A fused multiply-add would change the bits of normalize.
 C_FLAGS = ["-std=c11", "-O3", "-Wall", "-Wextra", "-ffp-contract=off", "-fPIC"]
 CXX_FLAGS = ["-O2", "-g0", "-Wall", "-Wextra"]
 HIDDEN = "-fvisibility=hidden"
 
-DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+# With no card in sight: machine code for these, each of which serves its whole generation, and PTX
+# for later ones. More would lengthen the build.
+DEFAULT_ARCHITECTURES = (75, 80, 90)
 NAMED_ARCHITECTURES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
@@ -31,13 +35,33 @@ def sources(pattern: str) -> list[Path]:
     return sorted(path.relative_to(ROOT) for path in (ROOT / "csrc").rglob(pattern))
 
 
+def source_digest() -> str:
+    digest = hashlib.sha256()
+    for source in sources("*.*"):
+        digest.update(bytes(source) + (ROOT / source).read_bytes())
+    return digest.hexdigest()
+
+
 def c_compiler() -> list[str]:
     return shlex.split(os.environ.get("CC", "cc"))
 
 
-def cuda_architectures() -> list[str]:
-    """The targets that TORCH_CUDA_ARCH_LIST asks for, such as sm_90 and, for PTX, compute_90."""
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+def _default_architectures(known: list[int]) -> list[str]:
+    """For the cards present, or else for all that torch supports. nvcc compiles for `known`."""
+    import torch
+
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    cards = {10 * major + minor for major, minor in capabilities if (major, minor) >= (7, 0)}
+    # A card that is newer than nvcc runs the code or the PTX of an older one.
+    numbers = {max(n for n in known if n <= card) for card in cards if card >= min(known)}
+    if not numbers:
+        in_torch = [int(re.findall(r"\d+", each)[0]) for each in torch.cuda.get_arch_list()]
+        oldest = min(min(in_torch, default=0), DEFAULT_ARCHITECTURES[-1])
+        numbers = {n for n in DEFAULT_ARCHITECTURES if n >= oldest}
+    return [*(f"sm_{n}" for n in sorted(numbers)), f"compute_{max(numbers)}"]
+
+
+def _parse_architectures(wanted: str) -> list[str]:
     for name, numbers in NAMED_ARCHITECTURES.items():
         wanted = re.sub(rf"\b{name}\b", numbers, wanted)
     targets = []
@@ -57,10 +81,17 @@ def cuda_architectures() -> list[str]:
 class Nvcc:
     path: str
 
+    def architectures(self) -> list[str]:
+        """The targets to build, such as sm_90 and, for PTX, compute_90."""
+        if wanted := os.environ.get("TORCH_CUDA_ARCH_LIST"):
+            return _parse_architectures(wanted)
+        known = subprocess.check_output([self.path, "--list-gpu-code"], text=True)
+        return _default_architectures([int(n) for n in re.findall(r"sm_(\d+)", known)])
+
     def command(self) -> list[str]:
         targets = [
             f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
-            for target in cuda_architectures()
+            for target in self.architectures()
         ]
         return [self.path, "-std=c++17", "-O3", "-DNDEBUG", f"-Xcompiler=-fPIC,{HIDDEN}", *targets]
 
@@ -68,12 +99,17 @@ class Nvcc:
         banner = subprocess.check_output([self.path, "--version"], text=True)
         return re.findall(r"release (\d+\.\d+)", banner)[0]
 
+    def _plan(self) -> str:
+        """nvcc may be a wrapper script, so its own path says nothing about the toolkit's."""
+        command = [self.path, "--dryrun", "unused.o"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+    def include_flags(self) -> list[str]:
+        return [f"-isystem{folder}" for folder in re.findall(r'"-I([^"]+)', self._plan())]
+
     def link_flags(self) -> list[str]:
         """Links the runtime statically and privately, so that it cannot clash with torch's."""
-        # nvcc may be a wrapper script, so its own path says nothing about the toolkit's.
-        plan = subprocess.run(
-            [self.path, "--dryrun", "unused.o"], capture_output=True, text=True, check=True
-        ).stderr
+        plan = self._plan()
         folders = re.findall(r'"?-L([^"\s]+)', plan)
         folders += [f"{top}/lib" for top in re.findall(r"#\$ TOP=(.+)", plan)]
         search = [f"-L{folder}" for folder in dict.fromkeys(folders) if "stubs" not in folder]

@@ -1,6 +1,7 @@
 """`accelerate`: sends stock calls to torchmask in eager code, and keeps count."""
 
 import functools
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,10 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 _counting = threading.Lock()
+# An operator's own errors start with its name. Those listed last are no fault of the arguments.
+_BAD_ARGUMENTS = re.compile(
+    r"(masked_\w+|where|pack|unpack_): (?!CUDA error|cannot allocate|the storage of)"
+)
 
 
 class accelerate(TorchFunctionMode):
@@ -64,7 +69,9 @@ class accelerate(TorchFunctionMode):
                 result = call.serve(args, kwargs)
             except Declined as reason:
                 self._count(call.name, str(reason))
-            except Exception:
+            except RuntimeError as error:
+                if not _BAD_ARGUMENTS.match(str(error)):
+                    raise
                 # A failed call has changed nothing. PyTorch now succeeds or raises its own error.
                 self._count(call.name, "arguments that torchmask rejects")
             else:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchmask._arguments import dim_list
+from torchmask._arguments import dim_list, traceable
 from torchmask._library import ops
 from torchmask._types import Dims
 
@@ -24,24 +24,24 @@ def bool_not(self: Tensor) -> Tensor:
 
 def bool_sum(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The int64 number of true elements along `dim`, or in all."""
-    return ops.bool_sum.default(self, dim_list(dim), keepdim)
+    return traceable(ops.bool_sum.default)(self, dim_list(dim), keepdim)
 
 
 def bool_any(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether any element along `dim`, or at all, is true. False over nothing."""
-    return ops.bool_any.default(self, dim_list(dim), keepdim)
+    return traceable(ops.bool_any.default)(self, dim_list(dim), keepdim)
 
 
 def bool_all(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element along `dim`, or at all, is true. True over nothing."""
-    return ops.bool_all.default(self, dim_list(dim), keepdim)
+    return traceable(ops.bool_all.default)(self, dim_list(dim), keepdim)
 
 
 def bool_min(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """`bool_all`, except that reducing nothing is an error."""
-    return ops.bool_min.default(self, dim_list(dim), keepdim)
+    return traceable(ops.bool_min.default)(self, dim_list(dim), keepdim)
 
 
 def bool_max(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """`bool_any`, except that reducing nothing is an error."""
-    return ops.bool_max.default(self, dim_list(dim), keepdim)
+    return traceable(ops.bool_max.default)(self, dim_list(dim), keepdim)

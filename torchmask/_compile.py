@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from torchmask import _private
+from torchmask._library import source_digest
 
 
 @dataclass(unsafe_hash=True)  # not frozen, since dynamo sets an attribute on a backend
@@ -31,6 +32,7 @@ class Backend:
 
 backend = Backend()
 _private.name_backend("torchmask", "torchmask._compile:backend")
+_private.add_to_cache_keys(source_digest)
 
 
 def compile(fn_or_module: Callable[..., Any] | None = None, **options: Any) -> Any:

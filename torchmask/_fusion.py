@@ -96,7 +96,7 @@ def _masked_fill(op: Any, opaque: Opaque, self: Tensor, mask: Tensor, value: Any
     return _blend(opaque, opaque(op, self, mask, value), mask, value, self)
 
 
-def _logical(op: Any, primitive: Callable[..., Tensor], opaque: Opaque, *masks: Tensor) -> Any:
+def _logical(primitive: Callable[..., Tensor], op: Any, opaque: Opaque, *masks: Tensor) -> Any:
     if not all(_can_fuse(mask, *masks) for mask in masks):
         return NotImplemented
     if masks[0].is_cpu and all(map(_comes_from_memory, masks)):
@@ -107,7 +107,7 @@ def _logical(op: Any, primitive: Callable[..., Tensor], opaque: Opaque, *masks: 
 
 def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **options: Any) -> Any:
     """A package made by torch 2.11 hands a custom operator the wrong dtype, so pass it none."""
-    if not _private.is_making_a_package():
+    if torch.__version__ >= "2.14" or not _private.is_making_a_package():
         return NotImplemented
     expected = opaque(op, image, *statistics, **options)
     exact = torch.promote_types(image.dtype, expected.dtype)
@@ -117,21 +117,42 @@ def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **optio
     return _laid_out_like(expected, result.to(expected.dtype))
 
 
+def _no_host_operands(op: Any, rule: Any, opaque: Opaque, *args: Any, **options: Any) -> Any:
+    """A kernel reads a CPU operand at its launch, so a CUDA graph would replay the old number.
+
+    Inductor keeps a copy to the device out of the graph, and so makes it for every replay.
+    """
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    on_gpu = [each for each in tensors if each.is_cuda]
+    if not (on_gpu and any(each.is_cpu for each in tensors) and _private.makes_cuda_graphs()):
+        return rule(opaque, *args, **options)
+    opaque(op, *args, **options)  # for its errors
+
+    def on_device(operand: Any) -> Any:
+        if not (isinstance(operand, Tensor) and operand.is_cpu):
+            return operand
+        # Through a kernel of ours: on the host it can refuse a value that does not fit, and it
+        # keeps inductor from moving all such operands in one tensor, of one dtype.
+        always = operand.new_ones((), dtype=torch.bool)
+        if op is ops.masked_fill.Tensor and operand is args[2]:
+            copy = opaque(op, operand.new_zeros((), dtype=args[0].dtype), always, operand)
+        else:
+            copy = opaque(ops.where.default, always, operand, operand)
+        return copy.to(on_gpu[0].device)
+
+    return op(*map(on_device, args), **options)
+
+
 def _register() -> None:
-    register = _private.register_decomposition
-    for op in overloads("where"):
-        register(op, partial(_where, op))
-    for op in overloads("masked_fill"):
-        register(op, partial(_masked_fill, op))
-    for op, primitive in (
-        (ops.bool_add.default, torch.logical_or),
-        (ops.bool_mul.default, torch.logical_and),
-        (ops.bool_not.default, torch.logical_not),
-    ):
-        register(op, partial(_logical, op, primitive))
-    if torch.__version__ < "2.14":
-        for op in overloads("normalize"):
-            register(op, partial(_normalize, op))
+    rules: dict[Any, Any] = {
+        ops.bool_add.default: partial(_logical, torch.logical_or),
+        ops.bool_mul.default: partial(_logical, torch.logical_and),
+        ops.bool_not.default: partial(_logical, torch.logical_not),
+    }
+    for name, rule in (("where", _where), ("masked_fill", _masked_fill), ("normalize", _normalize)):
+        rules |= dict.fromkeys(overloads(name), rule)
+    for op, rule in rules.items():
+        _private.register_decomposition(op, partial(_no_host_operands, op, partial(rule, op)))
 
 
 _register()

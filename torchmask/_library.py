@@ -1,8 +1,11 @@
 """Loads the compiled operators, once it is clear that they suit the installed torch."""
 
+import functools
+import hashlib
 import inspect
 import json
 import os
+import re
 import traceback
 import warnings
 from pathlib import Path
@@ -71,6 +74,30 @@ def with_writers(name: str) -> list[tuple[Any, Any]]:
     return list(zip(overloads(name), overloads(f"_{name}_"), strict=True))
 
 
+@functools.cache
+def _has_code_for(device: torch.device) -> bool:
+    """Machine code serves later cards of its own generation, and PTX serves all later ones."""
+    major, minor = torch.cuda.get_device_capability(device)
+    for target in BUILD_INFO["cuda_architectures"]:
+        kind, digits = re.findall(r"([a-z]+)_(\d+)", target)[0]
+        built_for = divmod(int(digits), 10)
+        if built_for <= (major, minor) and (kind == "compute" or built_for[0] == major):
+            return True
+    return False
+
+
 def has_kernels(tensor: torch.Tensor) -> bool:
     """Whether this build can run on the device of `tensor`."""
-    return tensor.is_cpu or (tensor.is_cuda and BUILD_INFO["cuda"] is not None)
+    if not tensor.is_cuda or BUILD_INFO["cuda"] is None:
+        return tensor.is_cpu
+    # Fake CUDA tensors exist without a card.
+    return not torch.cuda.is_initialized() or _has_code_for(tensor.device)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with any of the native or Python sources."""
+    digest = hashlib.sha256(BUILD_INFO["sources"].encode())
+    for source in sorted(_FOLDER.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()

@@ -1,8 +1,9 @@
 """Operators that move data by a mask."""
 
 from torch import Tensor
+from torch.fx import Proxy, has_side_effect
 
-from torchmask._arguments import number, number_or_tensor
+from torchmask._arguments import as_fx_call, number, number_or_tensor, traceable
 from torchmask._library import ops
 from torchmask._types import Check, Number
 
@@ -35,19 +36,28 @@ def masked_fill(self: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     value = number_or_tensor(value)
     if isinstance(value, Tensor):
         return ops.masked_fill.Tensor(self, mask, value)
+    if isinstance(value, Proxy):
+        return as_fx_call(masked_fill, self, mask, value)
     return ops.masked_fill.default(self, mask, value)
 
 
+@has_side_effect
 def masked_fill_(self: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
     """`masked_fill` in place. Returns `self`."""
     value = number_or_tensor(value)
     if isinstance(value, Tensor):
         return ops.masked_fill_.Tensor(self, mask, value)
+    if isinstance(value, Proxy):
+        return as_fx_call(masked_fill_, self, mask, value)
     return ops.masked_fill_.default(self, mask, value)
 
 
 def where(condition: Tensor, self: Tensor | Number, other: Tensor | Number) -> Tensor:
     """`self` where `condition` is set and `other` elsewhere, broadcast and type-promoted."""
+    if isinstance(self, Tensor) and isinstance(other, Tensor):
+        return ops.where.default(condition, self, other)
+    if isinstance(self, Proxy) or isinstance(other, Proxy):
+        return as_fx_call(where, condition, number(self), number(other))
     self, other = number_or_tensor(self), number_or_tensor(other)
     if isinstance(self, Tensor):
         op = ops.where.default if isinstance(other, Tensor) else ops.where.ScalarOther
@@ -71,7 +81,7 @@ def pack(
     ("at_most"), to differ from it ("exact"), or never ("none", which keeps the first rows).
     Without a size the result has exactly the selected rows, which on CUDA means a host sync.
     """
-    return ops.pack.default(self, mask, number(size), fill=number(fill), check=check)
+    return traceable(ops.pack.default)(self, mask, number(size), fill=number(fill), check=check)
 
 
 def unpack(
@@ -96,4 +106,4 @@ def mask_indices(
     mask: Tensor, size: int | None = None, *, fill: int = -1, check: Check = "at_most"
 ) -> tuple[Tensor, Tensor]:
     """The flat int64 positions that are set, and their number. The options are those of `pack`."""
-    return ops.mask_indices.default(mask, number(size), fill=number(fill), check=check)
+    return traceable(ops.mask_indices.default)(mask, number(size), fill=number(fill), check=check)

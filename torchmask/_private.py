@@ -1,7 +1,9 @@
 """Every use of private torch API, so that a new torch release has one place to break."""
 
 import functools
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +56,55 @@ def has_dispatch_mode() -> bool:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Raises RuntimeError on the CPU, and is a device-side assert on CUDA."""
     torch._assert_async(condition, message)
+
+
+# torch.jit.trace
+
+
+def call_with_traced_numbers(op: Any, *args: Any, **options: Any) -> Any:
+    """Calls `op`, and wires the tensors that stand for numbers into the node that it left.
+
+    The tracer does that only for torch's own functions.
+    """
+    native: Any = torch._C
+    parameters = op._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | options
+    numbers = {each.name for each in parameters if str(each.type) != "Tensor"}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [plain(each) for each in value]
+        return value.item() if isinstance(value, Tensor) else value
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # that item() gives a constant
+        result = op(**{name: plain(x) if name in numbers else x for name, x in given.items()})
+    first = result[0] if isinstance(result, tuple) else result
+    call = native._get_value_trace(first).node()
+
+    def wire(user: Any, index: int, value: Any, kind: str) -> None:
+        if isinstance(value, (list, tuple)):
+            for position, each in enumerate(value):
+                wire(user.inputsAt(index).node(), position, each, kind)
+        elif isinstance(value, Tensor):
+            name, result_type = _CONVERSIONS[re.findall(r"\w+", kind)[-1]]
+            node = (
+                native._get_tracing_state().graph().create(name, [native._get_value_trace(value)])
+            )
+            node.output().setType(result_type.get())
+            user.replaceInput(index, node.insertBefore(user).output())
+
+    for index, parameter in enumerate(parameters):
+        if parameter.name in numbers:
+            wire(call, index, given.get(parameter.name), str(parameter.type))
+    return result
+
+
+_CONVERSIONS: dict[str, tuple[str, Any]] = {
+    "int": ("aten::Int", torch._C.IntType),
+    "float": ("aten::Float", torch._C.FloatType),
+    "number": ("aten::item", torch._C.NumberType),
+}
 
 
 # Dynamo
@@ -160,6 +211,56 @@ def producer_of(tensor: Any) -> Node | None:
         return None
     slot = get_proxy_slot(torch._from_functional_tensor(tensor.elem), mode.tracer, None)
     return slot.proxy.node if slot else None
+
+
+# Inductor
+
+
+def makes_cuda_graphs() -> bool:
+    """Whether inductor will capture what is being traced, as mode="reduce-overhead" asks."""
+    config = sys.modules.get("torch._inductor.config")
+    return config is not None and config.triton.cudagraphs
+
+
+def add_to_cache_keys(digest: Callable[[], str]) -> None:
+    """Makes `digest()` part of the keys of inductor's and AOT autograd's caches.
+
+    The settings meant for this belong to one thread, and a user who assigns them would drop it.
+    """
+
+    def extend(codecache: Any) -> None:
+        describe = codecache.FxGraphHashDetails.__init__
+
+        @functools.wraps(describe)
+        def describe_with_digest(details: Any, *args: Any, **kwargs: Any) -> None:
+            describe(details, *args, **kwargs)
+            details.torchmask = digest()
+
+        codecache.FxGraphHashDetails.__init__ = describe_with_digest
+
+    when_imported("torch._inductor.codecache", extend)
+
+
+def offer_in_place_forms(
+    forms: list[tuple[Any, Any, Any]], is_safe: Callable[[Node], bool]
+) -> None:
+    """Lets inductor's last pass, which sees every reader of a tensor, write in place.
+
+    Each form is an operator, its in-place twin, and the writer behind that, which returns nothing.
+    """
+
+    def offer(reinplace: Any) -> None:
+        from torch._inductor import lowering
+
+        def lower(writer: Any, self: Any, *args: Any, **options: Any) -> Any:
+            lowering.fallback_handler(writer, add_to_fallback_set=False)(self, *args, **options)
+            return self
+
+        for op, in_place, writer in forms:
+            reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_safe)
+            lowering.lowerings[in_place] = functools.partial(lower, writer)
+
+    when_imported("torch._inductor.fx_passes.reinplace", offer)
 
 
 # Tensor subclasses

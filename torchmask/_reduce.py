@@ -5,7 +5,7 @@
 
 from torch import Tensor
 
-from torchmask._arguments import dim_list, number
+from torchmask._arguments import dim_list, number, traceable
 from torchmask._library import ops
 from torchmask._types import Dims, Number
 
@@ -19,7 +19,9 @@ def masked_sum(
     empty: Number | None = None,
 ) -> Tensor:
     """The sum of the kept elements (int64 for integers), or `empty` (0) if there are none."""
-    return ops.masked_sum.default(self, mask, dim_list(dim), keepdim, empty=number(empty))
+    return traceable(ops.masked_sum.default)(
+        self, mask, dim_list(dim), keepdim, empty=number(empty)
+    )
 
 
 def masked_mean(
@@ -31,7 +33,9 @@ def masked_mean(
     empty: Number | None = None,
 ) -> Tensor:
     """The mean of the kept elements, or `empty` (NaN) if there are none."""
-    return ops.masked_mean.default(self, mask, dim_list(dim), keepdim, empty=number(empty))
+    return traceable(ops.masked_mean.default)(
+        self, mask, dim_list(dim), keepdim, empty=number(empty)
+    )
 
 
 def masked_amax(
@@ -43,7 +47,9 @@ def masked_amax(
     empty: Number | None = None,
 ) -> Tensor:
     """The largest kept element, or `empty` (the lowest value, such as -inf) if there is none."""
-    return ops.masked_amax.default(self, mask, dim_list(dim), keepdim, empty=number(empty))
+    return traceable(ops.masked_amax.default)(
+        self, mask, dim_list(dim), keepdim, empty=number(empty)
+    )
 
 
 def masked_amin(
@@ -55,4 +61,6 @@ def masked_amin(
     empty: Number | None = None,
 ) -> Tensor:
     """The smallest kept element, or `empty` (the highest value, such as inf) if there is none."""
-    return ops.masked_amin.default(self, mask, dim_list(dim), keepdim, empty=number(empty))
+    return traceable(ops.masked_amin.default)(
+        self, mask, dim_list(dim), keepdim, empty=number(empty)
+    )

@@ -116,6 +116,8 @@ def _setitem(mask: Tensor, self: Tensor, value: Any) -> None:
     one_each = value.dim() > len(row) and len(value) != 1
     checked_inside = self.is_cpu or torch.cuda.is_current_stream_capturing()
     count = len(value) if one_each and checked_inside else int(ops.bool_sum.default(mask))
+    sizes = zip(reversed(value.shape), reversed((count, *row)), strict=False)
+    _require(all(size in (1, wanted) for size, wanted in sizes), "a value of another shape")
     rows = value if value.shape == (count, *row) else value.expand(count, *row)
     _masked.unpack_(self, mask, rows, check="exact")
 
@@ -128,7 +130,7 @@ def _check_operands(mask: Any, *others: Any) -> None:
     _require(isinstance(mask, Tensor), "mixed indices")
     for each in (mask, *others):
         if type(each) in _NUMBERS:
-            _require(type(each) is not int or each < 2**63, "an integer beyond int64")
+            _require(type(each) is not int or -(2**63) <= each < 2**63, "an integer beyond int64")
             continue
         _require(type(each) in _PLAIN, "a subclass, or neither a tensor nor a number")
         _require(each.layout == torch.strided and not each.is_nested, "a sparse or nested tensor")
@@ -162,6 +164,11 @@ class StockCall:
             # A checkpoint runs its code again in backward, where PyTorch serves it. Both runs must
             # save the same tensors, and in a selective checkpoint call the same operators.
             _require(self.saves_like_stock and not _private.has_dispatch_mode(), "a checkpoint")
+        named = set(self.parameters[len(args) :])
+        _require(
+            len(args) <= len(self.parameters) and set(kwargs) - {"out"} == named,
+            "arguments of another name",
+        )
         operands = [*args, *(kwargs[name] for name in self.parameters[len(args) :])]
         mask = operands.pop(self.mask_at)
         _check_operands(mask, *operands)

@@ -20,16 +20,15 @@ TM_INLINE int64_t tm_ceil_div(int64_t a, int64_t b) {
   return a <= b ? a > 0 : (a + b - 1) / b;
 }
 
+// Does tasks [begin, end). `workspace` is TM_WORKSPACE_BYTES that no other thread touches.
+typedef void (*tm_task_fn)(int64_t begin, int64_t end, void *job, void *workspace);
+
+#define TM_FITS_WORKSPACE(type)                                                                    \
+  _Static_assert(sizeof(type) <= TM_WORKSPACE_BYTES && _Alignof(type) <= TM_WORKSPACE_ALIGNMENT,   \
+                 #type " must fit a thread's workspace")
+
 // Runs `body` over [0, tasks), on several threads if `bytes`, the work in all, is enough.
-TM_INLINE void tm_run_tasks(tm_context *context, int64_t tasks, int64_t bytes, tm_range_fn body,
-                            void *job) {
-  const int64_t threads = tm_min(tasks, bytes / TM_BYTES_PER_THREAD);
-  if (threads > 1 && context->parallel_for) {
-    context->parallel_for(tasks, tasks / threads, body, job);
-  } else {
-    body(0, tasks, job);
-  }
-}
+void tm_run_tasks(tm_context *context, int64_t tasks, int64_t bytes, tm_task_fn body, void *job);
 
 TM_INLINE void tm_prefetch(const char *data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += 64) {
@@ -129,10 +128,19 @@ enum {
   TM_TILE_BYTES = 256 * 1024, // of rows in a selection's task, and so the most positions in one
   TM_BLOCK = 4096,            // positions whose data stays in the first-level cache
   TM_BLOCK_WORDS = TM_BLOCK / 64,
+  TM_GATHER_POSITIONS = 64 * 1024, // a transposed mask is gathered fastest many rows at a time
 };
 
+// Where the mask of a tile becomes bits.
+typedef struct {
+  _Alignas(64) char gathered[TM_GATHER_POSITIONS + TM_GATHER_SLACK];
+  _Alignas(64) uint64_t bits[TM_TILE_BYTES / 64];
+} tm_mask_buffers;
+TM_FITS_WORKSPACE(tm_mask_buffers);
+
 // The bits of `n` positions of a mask, from `first` on. Returns how many are set.
-int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n);
+int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n,
+                     tm_mask_buffers *room);
 
 // Stores `element` wherever the mask of a blend's nest is set, and touches nothing else of out.
 void tm_fill_set_elements(tm_context *context, const tm_nest *nest, const void *element);

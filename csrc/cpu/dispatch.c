@@ -62,8 +62,8 @@ const char *tm_cpu_kernel_set(tm_context *context) {
     return tm_kernels->name;
   }
   const bool has_vector_set = first_usable() < KERNEL_SET_COUNT - 1;
-  tm_fail(context, TM_BAD_ARGUMENT, "TORCHMASK_CPU is \"%s\", but this processor runs %s%sportable",
-          refused_name, has_vector_set ? KERNEL_SETS[0].name : "", has_vector_set ? " or " : "");
+  tm_explain(context, "TORCHMASK_CPU is \"%s\", but this processor runs %s%sportable", refused_name,
+             has_vector_set ? KERNEL_SETS[0].name : "", has_vector_set ? " or " : "");
   return NULL;
 }
 

@@ -46,12 +46,26 @@ typedef struct {
   atomic_bool decided; // of a lone output
 } job;
 
-// Up to LANES elements of self and of the mask, made contiguous.
+// Where one reduced position starts, for a strip of outputs.
 typedef struct {
+  const char *mask;
+  int64_t self;
+} row;
+
+typedef struct {
+  // Up to LANES elements of self and of the mask, made contiguous.
   _Alignas(64) char gathered[LANES * 8 + TM_GATHER_SLACK];
   _Alignas(64) char widened[LANES * 8];
   _Alignas(64) char mask[LANES + TM_GATHER_SLACK];
+  // The rows that are being folded, and what they add up to.
+  row rows[COUNT_DEPTH];
+  _Alignas(64) char lanes[LANES * 8];
+  // The results of a strip.
+  _Alignas(64) tm_wide totals[LANES];
+  _Alignas(64) double errors[LANES];
+  _Alignas(64) int64_t counts[LANES];
 } buffers;
+TM_FITS_WORKSPACE(buffers);
 
 static const char *contiguous(char *buffer, const char *data, int64_t stride, int width,
                               int64_t n) {
@@ -119,12 +133,11 @@ static bool reduce_run(const job *work, buffers *room, results into, int64_t mas
 }
 
 // Folds positions [first, last) of each of `n` outputs, one output at a time.
-static void reduce_across(job *work, results into, const int64_t *start, int64_t n, int64_t first,
-                          int64_t last) {
+static void reduce_across(job *work, buffers *room, results into, const int64_t *start, int64_t n,
+                          int64_t first, int64_t last) {
   const tm_nest *reduced = &work->reduced;
   const int64_t run = reduced->size[0];
   const int64_t first_run = first / run;
-  buffers room;
   for (int64_t output = 0; output < n; output++) {
     tm_place place;
     tm_place_seek(&place, reduced, 1, first_run);
@@ -135,7 +148,7 @@ static void reduce_across(job *work, results into, const int64_t *start, int64_t
                     column * reduced->operand[i].stride[0];
       }
       const int64_t length = tm_min(run - column, last - at);
-      if (reduce_run(work, &room, skip(into, output), offset[TM_MASK], offset[TM_SELF], length)) {
+      if (reduce_run(work, room, skip(into, output), offset[TM_MASK], offset[TM_SELF], length)) {
         if (work->kept.numel == 1) {
           atomic_store_explicit(&work->decided, true, memory_order_relaxed);
         }
@@ -163,21 +176,15 @@ static bool flush_counts(const job *work, results into, uint8_t *counts, int64_t
   return decided == n;
 }
 
-// Where one reduced position starts, for a strip of outputs.
-typedef struct {
-  const char *mask;
-  int64_t self;
-} row;
-
 // Folds some rows into `n` outputs, each in its own lane, and counts their mask bytes by lane.
-static void fold_rows(const job *work, results into, uint8_t *counts, const row *rows, int length,
+static void fold_rows(const job *work, buffers *room, results into, uint8_t *counts, int length,
                       int64_t n) {
   const tm_operand *self = &work->kept.operand[TM_SELF];
   const int64_t mask_stride = work->kept.operand[TM_MASK].stride[0];
   const int depth =
       work->plan->op <= TM_MEAN && work->lane_type != TM_LANE_INTEGER ? SUM_DEPTH : length;
-  buffers room;
-  _Alignas(64) char lanes[LANES * 8];
+  const row *rows = room->rows;
+  char *lanes = room->lanes;
   for (int i = 0; i < length; i++) {
     // Rows are too short, or too far apart, for the hardware to see the next one coming.
     if (i + 1 < length && work->fold && self->stride[0] == self->width) {
@@ -186,7 +193,7 @@ static void fold_rows(const job *work, results into, uint8_t *counts, const row 
     }
     const uint8_t *mask = NULL;
     if (mask_stride != 0) {
-      mask = (const uint8_t *)contiguous(room.mask, rows[i].mask, mask_stride, 1, n);
+      mask = (const uint8_t *)contiguous(room->mask, rows[i].mask, mask_stride, 1, n);
       tm_kernels->reduce->count_down(counts, mask, n);
     }
     if (!work->fold) {
@@ -195,7 +202,7 @@ static void fold_rows(const job *work, results into, uint8_t *counts, const row 
     if (i % depth == 0) {
       work->fold->reset(lanes, n);
     }
-    work->fold->down(lanes, lane_values(work, &room, rows[i].self, self->stride[0], n), mask, n);
+    work->fold->down(lanes, lane_values(work, room, rows[i].self, self->stride[0], n), mask, n);
     if ((i + 1) % depth == 0 || i + 1 == length) {
       work->fold->flush(into.totals, into.errors, lanes, n);
     }
@@ -203,12 +210,12 @@ static void fold_rows(const job *work, results into, uint8_t *counts, const row 
 }
 
 // Folds positions [first, last) of `n` outputs. A row that the mask drops as a whole is not read.
-static void reduce_down(const job *work, results into, const int64_t *start, int64_t n,
-                        int64_t first, int64_t last) {
+static void reduce_down(const job *work, buffers *room, results into, const int64_t *start,
+                        int64_t n, int64_t first, int64_t last) {
   const tm_operand *mask = &work->kept.operand[TM_MASK];
   const bool by_lane = mask->stride[0] != 0;
   _Alignas(64) uint8_t counts[LANES] = {0};
-  row rows[COUNT_DEPTH];
+  row *rows = room->rows;
   tm_place place;
   tm_place_seek(&place, &work->reduced, 0, first);
   for (int64_t at = first; at < last; at += COUNT_DEPTH) {
@@ -219,7 +226,7 @@ static void reduce_down(const job *work, results into, const int64_t *start, int
                          start[TM_SELF] + place.offset[TM_SELF]};
       kept += by_lane || *rows[kept].mask;
     }
-    fold_rows(work, into, counts, rows, kept, n);
+    fold_rows(work, room, into, counts, kept, n);
     if (flush_counts(work, into, counts, n, visited, by_lane ? 0 : kept)) {
       return;
     }
@@ -310,16 +317,14 @@ static void store_strip(const job *work, const strip *part, results from) {
   store(work, work->kept.operand[TM_OUT].data + part->start[TM_OUT], from, part->outputs);
 }
 
-static void reduce_tasks(int64_t begin, int64_t end, void *opaque) {
+static void reduce_tasks(int64_t begin, int64_t end, void *opaque, void *workspace) {
   job *work = opaque;
-  _Alignas(64) tm_wide totals[LANES];
-  _Alignas(64) double errors[LANES];
-  _Alignas(64) int64_t counts[LANES];
+  buffers *room = workspace;
   for (int64_t task = begin; task < end; task++) {
     const int64_t chunk = task / work->strips;
     const strip part = find_strip(work, task - chunk * work->strips);
     const results into = work->chunks == 1
-                             ? (results){totals, errors, counts}
+                             ? (results){room->totals, room->errors, room->counts}
                              : skip(work->partial, chunk * work->kept.numel + part.first_output);
     const int64_t first = chunk * work->chunk;
     const int64_t last = tm_min(first + work->chunk, work->reduced.numel);
@@ -328,9 +333,9 @@ static void reduce_tasks(int64_t begin, int64_t end, void *opaque) {
       continue;
     }
     if (work->across) {
-      reduce_across(work, into, part.start, part.outputs, first, last);
+      reduce_across(work, room, into, part.start, part.outputs, first, last);
     } else {
-      reduce_down(work, into, part.start, part.outputs, first, last);
+      reduce_down(work, room, into, part.start, part.outputs, first, last);
     }
     if (work->chunks == 1) {
       store_strip(work, &part, into);
@@ -423,8 +428,8 @@ tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan) {
     }
     work.partial = (results){memory, (double *)(memory + slots), (int64_t *)(memory + 2 * slots)};
   }
-  const int64_t bytes =
-      work.kept.numel * work.reduced.numel * (1 + work.kept.operand[TM_SELF].width);
+  const int64_t elements = tm_min(work.kept.numel * work.reduced.numel, INT64_MAX / TM_MAX_WIDTH);
+  const int64_t bytes = elements * (1 + work.kept.operand[TM_SELF].width);
   tm_run_tasks(context, work.strips * work.chunks, bytes, reduce_tasks, &work);
   if (work.chunks > 1) {
     combine_chunks(&work);

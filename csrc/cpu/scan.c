@@ -2,11 +2,6 @@
 #include "../layout.h"
 #include "cpu.h"
 
-enum {
-  // A transposed mask is gathered fastest many rows at a time.
-  GATHER_POSITIONS = 64 * 1024,
-};
-
 tm_status tm_cpu_check_mask(tm_context *context, const tm_walk *mask, int64_t numel) {
   tm_cursor cursor;
   tm_cursor_seek(&cursor, mask, 0);
@@ -43,29 +38,29 @@ static void gather_mask(char *bytes, const tm_walk *mask, int64_t first, int64_t
   }
 }
 
-int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n) {
+int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n,
+                     tm_mask_buffers *room) {
   if (tm_walk_is_dense(mask, 1)) {
     return tm_kernels->select->to_bits(bits, (const uint8_t *)mask->data + first, n);
   }
-  _Alignas(64) char bytes[GATHER_POSITIONS + TM_GATHER_SLACK];
-  const int64_t step = mask->stride[0] > 1 ? GATHER_POSITIONS : TM_BLOCK;
+  const int64_t step = mask->stride[0] > 1 ? TM_GATHER_POSITIONS : TM_BLOCK;
   int64_t count = 0;
   for (int64_t done = 0; done < n; done += step) {
     const int64_t part = tm_min(step, n - done);
-    gather_mask(bytes, mask, first + done, part);
-    count += tm_kernels->select->to_bits(bits + done / 64, (const uint8_t *)bytes, part);
+    gather_mask(room->gathered, mask, first + done, part);
+    count += tm_kernels->select->to_bits(bits + done / 64, (const uint8_t *)room->gathered, part);
   }
   return count;
 }
 
-static void count_tiles(int64_t begin, int64_t end, void *job) {
+static void count_tiles(int64_t begin, int64_t end, void *job, void *workspace) {
   const tm_selection *plan = job;
-  uint64_t unkept[TM_TILE_BYTES / 64];
+  tm_mask_buffers *room = workspace;
   for (int64_t tile = begin; tile < end; tile++) {
     const int64_t first = tile * plan->tile;
     plan->tile_counts[tile + 1] =
-        tm_load_bits(plan->bits ? plan->bits + first / 64 : unkept, &plan->mask, first,
-                     tm_min(plan->tile, plan->positions - first));
+        tm_load_bits(plan->bits ? plan->bits + first / 64 : room->bits, &plan->mask, first,
+                     tm_min(plan->tile, plan->positions - first), room);
   }
 }
 

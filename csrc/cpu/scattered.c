@@ -182,13 +182,13 @@ void tm_find_pattern(pattern *layout, const tm_selection *plan) {
   }
 }
 
-static void fill_blocks(int64_t begin, int64_t end, void *opaque) {
+static void fill_blocks(int64_t begin, int64_t end, void *opaque, void *workspace) {
   const pattern *layout = opaque;
-  uint64_t bits[TM_BLOCK_WORDS];
+  tm_mask_buffers *room = workspace;
   for (int64_t index = begin; index < end; index++) {
-    block part = {.bits = bits, .first = index * TM_BLOCK};
+    block part = {.bits = room->bits, .first = index * TM_BLOCK};
     part.n = tm_min(TM_BLOCK, layout->plan->positions - part.first);
-    tm_load_bits(bits, &layout->plan->mask, part.first, part.n);
+    tm_load_bits(room->bits, &layout->plan->mask, part.first, part.n, room);
     move_set_rows_by_piece(layout, FILL, &part);
   }
 }

@@ -21,6 +21,12 @@ typedef struct {
   pattern pattern; // for SCATTERED
 } job;
 
+typedef struct {
+  tm_mask_buffers mask;
+  uint16_t set[TM_TILE_BYTES / LONG_ROW_BYTES]; // the positions of a tile's long rows
+} buffers;
+TM_FITS_WORKSPACE(buffers);
+
 // Writes the base to `bytes` at `offset` of the spread side.
 static void write_base(const tm_selection *plan, int64_t offset, int64_t bytes) {
   if (plan->base_kind == TM_BASE_CONTIGUOUS) {
@@ -80,11 +86,10 @@ static void write_base_rows(const tm_selection *plan, const block *part, int64_t
 
 // Long rows that lie side by side. The gaps between set ones defeat the hardware's prefetcher, so
 // each copy fetches a row further on.
-static void move_long_rows(const job *work, const block *part) {
+static void move_long_rows(const job *work, const block *part, uint16_t *set) {
   const tm_selection *plan = work->plan;
   const int64_t row_bytes = plan->row_bytes;
   const int64_t bytes = part->to - part->from;
-  uint16_t set[TM_TILE_BYTES / LONG_ROW_BYTES];
   int64_t count = 0;
   for (int64_t i = 0; i < part->n; i += 64) {
     for (uint64_t word = part->bits[i / 64]; word; word &= word - 1) {
@@ -142,7 +147,7 @@ static void clear_last_bits(uint64_t *bits, int64_t n, int64_t excess) {
   }
 }
 
-static void move_tile(const job *work, int64_t tile, int64_t from, int64_t to) {
+static void move_tile(const job *work, buffers *room, int64_t tile, int64_t from, int64_t to) {
   const tm_selection *plan = work->plan;
   const int64_t first = tile * plan->tile;
   block part = {.first = first,
@@ -154,11 +159,11 @@ static void move_tile(const job *work, int64_t tile, int64_t from, int64_t to) {
   if (part.row == part.stop && plan->base_kind == TM_BASE_IN_PLACE) {
     return;
   }
-  uint64_t reloaded[TM_TILE_BYTES / 64];
   if (plan->bits && plan->tile_counts[tile + 1] <= plan->capacity) {
     part.bits = plan->bits + first / 64;
   } else {
-    const int64_t count = tm_load_bits(reloaded, &plan->mask, first, part.n);
+    uint64_t *reloaded = room->mask.bits;
+    const int64_t count = tm_load_bits(reloaded, &plan->mask, first, part.n, &room->mask);
     clear_last_bits(reloaded, part.n, count - (part.stop - part.row));
     part.bits = reloaded;
   }
@@ -170,7 +175,7 @@ static void move_tile(const job *work, int64_t tile, int64_t from, int64_t to) {
     move_by_vector(work, &part);
     break;
   case LONG_ROWS:
-    move_long_rows(work, &part);
+    move_long_rows(work, &part, room->set);
     break;
   default:
     write_base_rows(plan, &part, 0, part.n);
@@ -179,12 +184,12 @@ static void move_tile(const job *work, int64_t tile, int64_t from, int64_t to) {
 }
 
 // A task is one slice of the rows of one tile. Neighbouring slices are moved as one.
-static void move_tasks(int64_t begin, int64_t end, void *opaque) {
+static void move_tasks(int64_t begin, int64_t end, void *opaque, void *workspace) {
   const job *work = opaque;
   for (int64_t tile = begin / work->slices; tile * work->slices < end; tile++) {
     const int64_t first = tm_max(begin - tile * work->slices, 0);
     const int64_t last = tm_min(end - tile * work->slices, work->slices);
-    move_tile(work, tile, first * work->slice_bytes,
+    move_tile(work, workspace, tile, first * work->slice_bytes,
               tm_min(last * work->slice_bytes, work->plan->row_bytes));
   }
 }
@@ -239,7 +244,8 @@ typedef struct {
   int64_t start;
 } padding;
 
-static void fill_tasks(int64_t begin, int64_t end, void *opaque) {
+static void fill_tasks(int64_t begin, int64_t end, void *opaque, void *workspace) {
+  (void)workspace;
   const padding *work = opaque;
   const tm_selection *plan = work->plan;
   const int64_t from = work->start + begin * FILL_TASK_BYTES;

@@ -32,6 +32,7 @@ typedef struct {
   _Alignas(64) char bytes[BUFFER_BYTES + TM_GATHER_SLACK];
   tm_rectangle holds; // a broadcast operand is gathered once for many tiles
 } buffer;
+TM_FITS_WORKSPACE(buffer[TM_OPERANDS]);
 
 static access access_to(const tm_elementwise *what, int index, bool contiguous, bool constant) {
   if (contiguous || what->strided >> index & 1) {
@@ -138,10 +139,10 @@ static void run_tile(const tiling *work, const tm_rectangle *parts, buffer *buff
   }
 }
 
-static void run_tiles(int64_t begin, int64_t end, void *job) {
+static void run_tiles(int64_t begin, int64_t end, void *job, void *workspace) {
   const tiling *work = job;
   const tm_nest *nest = &work->nest;
-  buffer buffers[TM_OPERANDS];
+  buffer *buffers = workspace;
   for (int i = 0; i < TM_OPERANDS; i++) {
     buffers[i].holds = (tm_rectangle){0};
   }

@@ -49,9 +49,17 @@ template <class Index> TM_DEVICE std::make_signed_t<Index> difference(Index a, I
 }
 
 static inline tm_status check_cuda(tm_context *context, cudaError_t error) {
-  return error == cudaSuccess
-             ? TM_OK
-             : tm_fail(context, TM_DEVICE_ERROR, "CUDA error: %s", cudaGetErrorString(error));
+  if (error == cudaSuccess) {
+    return TM_OK;
+  }
+  const bool has_no_code =
+      error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion;
+  return tm_fail(context, TM_DEVICE_ERROR, "CUDA error: %s%s", cudaGetErrorString(error),
+                 has_no_code
+                     ? ". torchmask was not built for this GPU. Rebuild it on this machine, "
+                       "or with the card in TORCH_CUDA_ARCH_LIST: pip install "
+                       "--no-build-isolation --force-reinstall --no-deps ."
+                     : "");
 }
 
 template <class Args>

@@ -2,15 +2,22 @@
 #include "mask_index.cuh"
 
 #include <stdio.h>
+#include <string.h>
 
 namespace {
 
+struct Name {
+  char letters[sizeof(tm_context::name)];
+};
+
 template <class Walk> struct MaskArgs {
+  Name name;
   const char *mask;
   Walk walk;
 };
 
 struct Tally {
+  Name name;
   int64_t groups;
   int64_t *before_group;
   int64_t multiplicity, offered;
@@ -26,26 +33,26 @@ template <class Walk> struct ScanArgs {
 
 } // namespace
 
-template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk> args) {
-  const Vec bytes = load_lanes<1>(args.walk, args.mask, vector_start<Walk, VEC_BYTES, 1>(0));
-  if (__syncthreads_or((union_of_words(bytes) & 0xfefefefeU) != 0) && thread_in_block() == 0) {
-    TM_DEVICE_FAIL("a uint8 mask may hold only 0 and 1");
+static Name name_of(const tm_context *context) {
+  Name name;
+  memcpy(name.letters, context->name, sizeof name.letters);
+  return name;
+}
+
+// Letter by letter, so that printf needs no pointer into a kernel's arguments.
+TM_DEVICE void print_name(const Name &name) {
+#pragma unroll 1
+  for (int i = 0; name.letters[i]; i++) {
+    printf("%c", name.letters[i]);
   }
 }
 
-// On the host, the shim adds the name.
-TM_DEVICE const char *name_of(tm_purpose purpose) {
-  switch (purpose) {
-  case TM_MASKED_SELECT:
-    return "masked_select";
-  case TM_PACK:
-    return "pack";
-  case TM_MASK_INDICES:
-    return "mask_indices";
-  case TM_MASKED_SCATTER:
-    return "masked_scatter";
-  default:
-    return "unpack";
+template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk> args) {
+  const Vec bytes = load_lanes<1>(args.walk, args.mask, vector_start<Walk, VEC_BYTES, 1>(0));
+  if (__syncthreads_or((union_of_words(bytes) & 0xfefefefeU) != 0) && thread_in_block() == 0) {
+    print_name(args.name);
+    printf(": a uint8 mask may hold only 0 and 1\n");
+    TM_DEVICE_FAIL("a uint8 mask may hold only 0 and 1");
   }
 }
 
@@ -54,7 +61,8 @@ TM_DEVICE void conclude(const Tally &args, int64_t total) {
   args.before_group[args.groups] = total;
   const int64_t count = total * args.multiplicity;
   if (!tm_count_fits(args.check, count, args.offered)) {
-    printf("%s: mask selects %lld %s %lld\n", name_of(args.purpose), static_cast<long long>(count),
+    print_name(args.name);
+    printf(": mask selects %lld %s %lld\n", static_cast<long long>(count),
            tm_count_wording(args.purpose), static_cast<long long>(args.offered));
     if (args.check == TM_CHECK_EXACT) {
       TM_DEVICE_FAIL("mask selects another number than is on offer, and check is exact");
@@ -131,9 +139,10 @@ TM_KERNEL sum_groups(const __grid_constant__ Tally args) {
 
 tm_status tm_cuda_check_mask(tm_context *context, const tm_walk *mask, int64_t numel) {
   const int64_t blocks = blocks_for(numel, VEC_BYTES);
-  return all_narrow(*mask)
-             ? launch(context, check_mask<NarrowWalk>, blocks, {mask->data, NarrowWalk(*mask)})
-             : launch(context, check_mask<WideWalk>, blocks, {mask->data, WideWalk(*mask)});
+  return all_narrow(*mask) ? launch(context, check_mask<NarrowWalk>, blocks,
+                                    {name_of(context), mask->data, NarrowWalk(*mask)})
+                           : launch(context, check_mask<WideWalk>, blocks,
+                                    {name_of(context), mask->data, WideWalk(*mask)});
 }
 
 tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report) {
@@ -147,8 +156,8 @@ tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report) {
   const int64_t groups = group_count(*plan);
   // A caller that wants the count first will offer exactly that many rows.
   const tm_check check = report ? TM_CHECK_NONE : plan->check;
-  const Tally tally = {groups, plan->tile_counts, plan->multiplicity, plan->offered,
-                       check,  plan->purpose,     plan->count};
+  const Tally tally = {name_of(context), groups, plan->tile_counts, plan->multiplicity,
+                       plan->offered,    check,  plan->purpose,     plan->count};
   TM_TRY(all_narrow(plan->mask) ? launch(context, scan_groups<NarrowWalk>, groups,
                                          {tally, mask_index_of<NarrowWalk>(*plan)})
                                 : launch(context, scan_groups<WideWalk>, groups,

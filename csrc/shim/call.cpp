@@ -1,6 +1,9 @@
 #include "call.h"
 
+#include "shapes.h"
+
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/view_as_complex.h>
@@ -16,8 +19,8 @@ namespace torchmask {
 namespace {
 
 // The stable entry point follows torch.set_num_threads and needs no OpenMP in this library.
-void on_torch_threads(int64_t tasks, int64_t grain, tm_range_fn body, void *job) {
-  if (torch_parallel_for(0, tasks, grain, body, job) != 0) {
+void on_torch_threads(int64_t parts, tm_range_fn body, void *job) {
+  if (torch_parallel_for(0, parts, 1, body, job) != 0) {
     std::terminate(); // only an exception in `body` fails it, and C throws none
   }
 }
@@ -139,6 +142,22 @@ tm_view view_of(const Tensor &tensor) {
           tensor.is_cpu()};
 }
 
+thread_local Workspace::Slots Workspace::spare_;
+
+void *Workspace::take(int threads) {
+  std::swap(own_, spare_); // a call made during this one, by a warning's handler, gets its own
+  if (own_.count < threads) {
+    own_ = {std::unique_ptr<Slot[]>(new Slot[threads]), threads};
+  }
+  return own_.first.get();
+}
+
+Workspace::~Workspace() {
+  if (own_.first) {
+    spare_ = std::move(own_);
+  }
+}
+
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): scratch is written before it is read
 Call::Call(const c10::OperatorHandle &op, Arguments arguments)
     : tm_context{}, op_(op), arguments_(arguments), in_place_(op.schema().returns().empty()) {
@@ -147,6 +166,9 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
       check_strided(op, argument.toTensor());
       device_ = device_.is_cpu() ? argument.toTensor().device() : device_;
     }
+  }
+  for (size_t i = 0; i < arguments.size() && !is_meta(); i++) {
+    check_storage(i);
   }
   if (in_place_) {
     prepare_to_write(tensor(0));
@@ -161,6 +183,7 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
 #ifdef TORCHMASK_WITH_CUDA
     device_guard_.reset_device(device_);
     backend = tm_cuda_backend();
+    public_name(op).copy(name, sizeof name - 1);
     device = static_cast<unsigned char>(device_.index());
     stream = current_cuda_stream(device);
 #else
@@ -170,7 +193,27 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
   } else {
     backend = tm_cpu_backend();
     parallel_for = on_torch_threads;
+    threads = at::get_num_threads();
+    workspace = workspace_.take(threads);
   }
+}
+
+// A storage can be freed or shrunk under its tensors, as FSDP does.
+void Call::check_storage(size_t index) const {
+  if (!arguments_[index].isTensor()) {
+    return;
+  }
+  const Tensor &tensor = arguments_[index].toTensor();
+  if (tensor.is_meta() || tensor.numel() == 0) {
+    return;
+  }
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const size_t held =
+      tensor.has_storage() && tensor.storage().data() ? tensor.storage().nbytes() : 0;
+  TORCH_CHECK(held >= needed, *this, "the storage of ", op_.schema().arguments()[index].name(),
+              " has ", held, " bytes, but its shape ", tensor.sizes(), " needs ", needed,
+              "; it was freed or resized");
 }
 
 void Call::prepare_to_write(const Tensor &self) {
@@ -271,16 +314,22 @@ Tensor Call::stored_like_self(const Tensor &input) const {
 
 Tensor Call::allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype,
                       c10::SymIntArrayRef strides) const {
+  check_size_fits(*this, sizes, c10::elementSize(dtype));
   if (!device_.is_cpu()) {
     const auto options = at::TensorOptions(device_).dtype(dtype);
     return strides.empty() ? at::empty_symint(sizes, options)
                            : at::empty_strided_symint(sizes, strides, options);
   }
   const auto plain = c10::asIntArrayRefUnchecked(sizes);
-  Tensor out =
-      strides.empty()
-          ? at::detail::empty_cpu(plain, dtype)
-          : at::detail::empty_strided_cpu(plain, c10::asIntArrayRefUnchecked(strides), dtype);
+  Tensor out;
+  try {
+    out = strides.empty()
+              ? at::detail::empty_cpu(plain, dtype)
+              : at::detail::empty_strided_cpu(plain, c10::asIntArrayRefUnchecked(strides), dtype);
+  } catch (const c10::Error &error) {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, *this, "cannot allocate a ", dtype,
+                     " tensor of shape ", sizes, ": ", error.what_without_backtrace());
+  }
   tm_cpu_prepare_output(out.mutable_data_ptr(), out.nbytes());
   return out;
 }

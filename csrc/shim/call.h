@@ -9,6 +9,7 @@
 
 #include <array>
 #include <exception>
+#include <memory>
 #include <string_view>
 
 namespace torchmask {
@@ -34,6 +35,28 @@ Tensor contiguous(Tensor input);
 // One element in host memory.
 struct Element {
   alignas(16) std::array<char, 16> bytes{};
+};
+
+// The buffers of a CPU call's threads. The calling thread keeps them for its next call.
+class Workspace {
+public:
+  Workspace() = default;
+  Workspace(const Workspace &) = delete;
+  Workspace &operator=(const Workspace &) = delete;
+  ~Workspace();
+
+  void *take(int threads);
+
+private:
+  struct alignas(TM_WORKSPACE_ALIGNMENT) Slot {
+    std::array<char, TM_WORKSPACE_BYTES> bytes;
+  };
+  struct Slots {
+    std::unique_ptr<Slot[]> first;
+    int count = 0;
+  };
+  static thread_local Slots spare_;
+  Slots own_;
 };
 
 class Call : public tm_context {
@@ -70,6 +93,7 @@ public:
   void check(tm_status status) const;
 
 private:
+  void check_storage(size_t index) const;
   void prepare_to_write(const Tensor &self);
   void *allocate_scratch(size_t bytes);
   void allocate_rows(tm_packed &packed) const;
@@ -90,6 +114,7 @@ private:
   } deferred_;
 
   std::exception_ptr callback_error_;
+  Workspace workspace_;
   c10::SmallVector<Tensor, 2> scratch_;
   size_t small_scratch_used_ = 0;
   alignas(16) std::array<char, 2048> small_scratch_; // spares small CPU calls an allocation

@@ -56,6 +56,13 @@ int compare_dims(c10::SymIntArrayRef sizes, c10::ArrayRef<Sizes> inputs, int64_t
 
 } // namespace
 
+void check_size_fits(const Call &call, c10::SymIntArrayRef sizes, size_t width) {
+  const auto known = c10::asIntArrayRefSlowOpt(sizes);
+  TORCH_CHECK(!known || tm_size_fits(known->data(), static_cast<int>(known->size()),
+                                     static_cast<int>(width)),
+              call, "shape ", sizes, " is too large: its size overflows");
+}
+
 Sizes broadcast(const Call &call, c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   const auto longer = a.size() >= b.size() ? a : b;
   const auto shorter = a.size() >= b.size() ? b : a;
@@ -70,6 +77,7 @@ Sizes broadcast(const Call &call, c10::SymIntArrayRef a, c10::SymIntArrayRef b) 
                   " do not broadcast");
     }
   }
+  check_size_fits(call, sizes, 1);
   return sizes;
 }
 

@@ -8,6 +8,9 @@ namespace torchmask {
 
 using Sizes = c10::SymDimVector;
 
+// Refuses a shape whose elements, of `width` bytes, int64 cannot count.
+void check_size_fits(const Call &call, c10::SymIntArrayRef sizes, size_t width);
+
 Sizes broadcast(const Call &call, c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 
 // Checks that `mask` broadcasts to `self` without making it grow.

@@ -9,9 +9,9 @@ enum { MAX_RANGES = 9 };
 const bool TARGET_IS_DEVICE = false;
 
 static schedule range_order;
+static _Alignas(TM_WORKSPACE_ALIGNMENT) char workspaces[MAX_RANGES][TM_WORKSPACE_BYTES];
 
-static void run_ranges(int64_t tasks, int64_t grain, tm_range_fn body, void *job) {
-  (void)grain;
+static void run_ranges(int64_t tasks, tm_range_fn body, void *job) {
   const int64_t ranges = 1 + below(MAX_RANGES);
   int64_t edges[MAX_RANGES + 1] = {0};
   for (int64_t i = 1; i <= ranges; i++) {
@@ -32,7 +32,10 @@ static void run_ranges(int64_t tasks, int64_t grain, tm_range_fn body, void *job
 void target_configure(tm_context *context, schedule order) {
   range_order = order;
   context->backend = tm_cpu_backend();
-  context->parallel_for = order == ASCENDING && one_in(2) ? NULL : run_ranges;
+  context->threads = order == ASCENDING && one_in(2) ? 1 : 2 + (int)below(MAX_RANGES - 1);
+  context->parallel_for = context->threads > 1 ? run_ranges : NULL;
+  // The last ones, so that ASan sees a use of more.
+  context->workspace = workspaces[MAX_RANGES - context->threads];
 }
 
 const char *target_assertion(void) {

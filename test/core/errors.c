@@ -83,7 +83,7 @@ static void check_mask_value(int operation) {
   } else {
     status = tm_masked_reduce(begin_call(), out->data, x, &mask->view, 3, TM_SUM, &zero);
   }
-  end_call(status, TM_BAD_MASK_VALUE, "uint8 mask");
+  end_call(status, TM_BAD_MASK_VALUE, target_assertion() ? "operator: a uint8 mask" : "uint8 mask");
   end_case();
 }
 

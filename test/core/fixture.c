@@ -207,7 +207,8 @@ tm_context *begin_call(void) {
   }
   scratch_bytes = 0;
   provided_rows = NULL;
-  call_context = (tm_context){.scratch = give_scratch, .provide_rows = give_rows};
+  call_context =
+      (tm_context){.name = "operator", .scratch = give_scratch, .provide_rows = give_rows};
   target_configure(&call_context, call_schedule);
   enter_memory_space(true);
   return &call_context;

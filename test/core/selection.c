@@ -81,12 +81,12 @@ static void check_scratch(const selection *of) {
 }
 
 // Checks the status and the count, and returns whether the call was to succeed.
-static bool conclude(selection *of, const char *name, const char *wording, tm_status status) {
+static bool conclude(selection *of, const char *wording, tm_status status) {
   const int64_t spare = of->packed.rows - of->count;
   if (of->packed.check != TM_CHECK_NONE &&
       (spare < 0 || (spare > 0 && of->packed.check == TM_CHECK_EXACT))) {
     char cause[120];
-    (void)snprintf(cause, sizeof cause, "%s: mask selects %" PRId64 " %s %" PRId64, name, of->count,
+    (void)snprintf(cause, sizeof cause, "operator: mask selects %" PRId64 " %s %" PRId64, of->count,
                    wording, of->packed.rows);
     // Only a device assert has the name, which the shim adds to other errors.
     end_call(status, TM_BAD_COUNT, target_assertion() ? cause : strstr(cause, "mask selects"));
@@ -168,7 +168,7 @@ void check_masked_select(const scenario *given) {
   }
   const tensor *self = new_tensor(&self_shape, TM_OPAQUE, given->width, input_layout(given));
   offer_rows(&chosen, one_in(2));
-  if (conclude(&chosen, "masked_select", "elements, but the output has",
+  if (conclude(&chosen, "elements, but the output has",
                tm_masked_select(begin_call(), &chosen.packed, &self->view, &chosen.mask->view))) {
     model_compress(&chosen, self, ZERO);
   }
@@ -179,7 +179,7 @@ void check_pack(const scenario *given) {
   const tensor *self = new_tensor(&given->shape, TM_OPAQUE, given->width, input_layout(given));
   const void *fill = new_host_tensor(&(extents){0}, TM_OPAQUE, given->width)->view.data;
   offer_rows(&chosen, one_in(4));
-  if (conclude(&chosen, "pack", "rows, but size is",
+  if (conclude(&chosen, "rows, but size is",
                tm_pack(begin_call(), &chosen.packed, &self->view, &chosen.mask->view, fill))) {
     model_compress(&chosen, self, fill);
   }
@@ -193,7 +193,7 @@ void check_mask_indices(const scenario *given) {
                       .mask = new_mask(&given->shape, input_layout(given))};
   const int64_t fill = (int64_t)random_bits();
   offer_rows(&chosen, one_in(4));
-  if (conclude(&chosen, "mask_indices", "positions, but size is",
+  if (conclude(&chosen, "positions, but size is",
                tm_mask_indices(begin_call(), &chosen.packed, &chosen.mask->view, fill))) {
     model_compress(&chosen, NULL, &fill);
   }
@@ -223,7 +223,7 @@ void check_masked_scatter(const scenario *given) {
     self = new_tensor(&smaller, TM_OPAQUE, given->width, input_layout(given));
   }
   offer_rows(&chosen, false);
-  if (conclude(&chosen, "masked_scatter", "elements, but source has",
+  if (conclude(&chosen, "elements, but source has",
                tm_masked_scatter(begin_call(), &out->view, &self->view, &chosen.mask->view,
                                  &chosen.packed))) {
     model_expand(&chosen, out, self, false);
@@ -248,7 +248,7 @@ void check_unpack(const scenario *given) {
   const tensor *self =
       new_destination(given, accumulate ? summable_dtype(given->width) : TM_OPAQUE, &out);
   offer_rows(&chosen, false);
-  if (conclude(&chosen, "unpack", "rows, but rows has",
+  if (conclude(&chosen, "rows, but rows has",
                tm_unpack(begin_call(), &out->view, &self->view, &chosen.mask->view, &chosen.packed,
                          accumulate))) {
     model_expand(&chosen, out, self, accumulate);

@@ -231,6 +231,60 @@ def test_cuda_tensors_are_passed_on_by_a_build_without_cuda(monkeypatch):
     assert torchmask._library.has_kernels(MASK)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("built", "card", "served"),
+    [
+        (["sm_80", "sm_90", "compute_90"], (7, 5), False),
+        (["sm_80", "sm_90", "compute_90"], (8, 9), True),
+        (["sm_80", "sm_90", "compute_90"], (12, 0), True),
+        (["sm_86"], (9, 0), False),
+    ],
+)
+def test_a_card_that_the_build_has_no_code_for_is_passed_on(monkeypatch, built, card, served):
+    library = torchmask._library
+    monkeypatch.setitem(library.BUILD_INFO, "cuda_architectures", built)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    monkeypatch.setattr(library, "_has_code_for", library._has_code_for.__wrapped__)
+    with torchmask.accelerate() as report:
+        assert torch.where(MASK.cuda(), 1, 0).tolist() == [1, 0, 1]
+    assert bool(report.served) == served
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("an internal assert"),
+        RuntimeError("where: CUDA error: invalid configuration"),
+        torch.OutOfMemoryError("CUDA out of memory"),
+        KeyError("a bug"),
+    ],
+    ids=repr,
+)
+def test_an_error_that_is_not_about_the_arguments_gets_through(monkeypatch, error):
+    def broken(*_):
+        raise error
+
+    monkeypatch.setattr(torchmask._masked, "where", broken)
+    with pytest.raises(type(error)) as caught, torchmask.accelerate():
+        torch.where(MASK, 1, 0)
+    assert caught.value is error
+
+
+def test_a_result_that_does_not_fit_is_not_tried_again():
+    column, row = torch.ones(1, 1).expand(2**27, 1), torch.tensor([True]).expand(2**27)
+    with pytest.raises(torch.OutOfMemoryError, match=r"^where: "), torchmask.accelerate():
+        torch.where(row, column, 0)
+
+
+@pytest.mark.parametrize("nbytes", [0, 4])
+def test_a_storage_that_is_too_small_is_not_left_for_pytorch_to_read(nbytes):
+    x = torch.ones(3)
+    x.untyped_storage().resize_(nbytes)
+    with pytest.raises(RuntimeError, match="the storage of self has"), torchmask.accelerate():
+        x[MASK]
+
+
 def test_the_report_counts_masked_calls_only():
     x = torch.ones(3)
     with torchmask.accelerate() as report:
@@ -341,7 +395,6 @@ def test_an_exported_program_stays_stock():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_an_image_merge_is_captured_and_replayed_with_new_masks():
     text = torch.randn(2, 40, 64, device="cuda", requires_grad=True)
     images = torch.randn(18, 64, device="cuda", requires_grad=True)

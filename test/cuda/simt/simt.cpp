@@ -52,8 +52,7 @@ alignas(16) void *stacks[MAX_THREADS][STACK_SLOTS];
 uint64_t published[MAX_THREADS];
 bool block_vote;
 void *scheduler;
-void (*thread_body)(void *);
-void *thread_job;
+const Thread *thread_body;
 
 [[noreturn]] void give_up(const char *cause) {
   (void)fprintf(stderr, "FAILED in block %u: %s\n", blockIdx.x, cause);
@@ -67,7 +66,7 @@ void suspend(Wait wait, uint64_t posted, int line) {
 }
 
 void fiber_main() {
-  thread_body(thread_job);
+  (*thread_body)();
   suspend(Wait::Exited, 0, 0);
 }
 
@@ -153,26 +152,18 @@ void run_block(int threads) {
 
 } // namespace
 
-cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, void (*thread)(void *),
-                     void *job) {
-  if (!stream || stream->device != machine.device) {
-    give_up("a launch is not on the caller's stream and device");
-  }
-  if (machine.launches++ == machine.launches_before_failure || grid.x == 0 || block.x == 0 ||
-      block.x > MAX_THREADS || block.x % WARP_SIZE != 0) {
-    return cudaErrorInvalidConfiguration;
-  }
-  thread_body = thread;
-  thread_job = job;
+bool is_valid(dim3 grid, dim3 block) {
+  return grid.x > 0 && block.x > 0 && block.x <= MAX_THREADS && block.x % WARP_SIZE == 0;
+}
+
+void run_grid(dim3 grid, dim3 block, const Thread &thread) {
+  thread_body = &thread;
   std::vector<unsigned> blocks(grid.x);
   arrange(blocks.data(), grid.x);
-  machine.on_kernel(true);
   for (unsigned i = 0; i < grid.x && !machine.asserted; i++) {
     blockIdx.x = blocks[i];
     run_block(static_cast<int>(block.x));
   }
-  machine.on_kernel(false);
-  return cudaSuccess;
 }
 
 const uint64_t *meet_warp(unsigned mask, uint64_t posted, int line) {
@@ -204,25 +195,3 @@ void print(const char *format, ...) {
 }
 
 } // namespace simt
-
-const char *cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration";
-}
-
-cudaError_t cudaGetDevice(int *device) {
-  *device = simt::machine.device;
-  return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int device) {
-  if (device < 0 || device >= simt::DEVICES) {
-    return cudaErrorInvalidDevice;
-  }
-  simt::machine.device = device;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
-  *status = stream->capture;
-  return cudaSuccess;
-}

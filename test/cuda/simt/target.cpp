@@ -1,10 +1,63 @@
 // The CUDA backend on the emulator, as a target for the harness in test/core.
-#include "../../csrc/cuda/mask_index.cuh"
-#include "../core/harness.h"
+#include "../../../csrc/cuda/mask_index.cuh"
+#include "../../core/harness.h"
 
 const bool TARGET_IS_DEVICE = true;
 
-static CUstream_st stream;
+struct CUstream_st {
+  int device;
+  cudaStreamCaptureStatus capture;
+};
+
+namespace {
+
+constexpr int DEVICES = 2;
+
+CUstream_st stream;
+
+struct Runtime {
+  int device = 0;
+  int launches = 0;
+  int launches_before_failure = -1; // negative: none fails
+  cudaError_t failure = cudaErrorInvalidConfiguration;
+} runtime;
+
+} // namespace
+
+cudaError_t simt::launch(dim3 grid, dim3 block, cudaStream_t on, const Thread &thread) {
+  if (on != &stream || stream.device != runtime.device) {
+    fail("a launch is not on the caller's stream and device");
+  }
+  if (runtime.launches++ == runtime.launches_before_failure || !is_valid(grid, block)) {
+    return runtime.failure;
+  }
+  enter_memory_space(false);
+  run_grid(grid, block, thread);
+  enter_memory_space(true);
+  return cudaSuccess;
+}
+
+const char *cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration";
+}
+
+cudaError_t cudaGetDevice(int *device) {
+  *device = runtime.device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= DEVICES) {
+    return cudaErrorInvalidDevice;
+  }
+  runtime.device = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t asked, cudaStreamCaptureStatus *status) {
+  *status = asked->capture;
+  return cudaSuccess;
+}
 
 void target_configure(tm_context *context, schedule order) {
   const simt::Order orders[] = {simt::Order::Ascending, simt::Order::Descending,
@@ -12,9 +65,8 @@ void target_configure(tm_context *context, schedule order) {
   simt::machine = {};
   simt::machine.order = orders[order];
   simt::machine.random_bits = random_bits;
-  simt::machine.on_kernel = [](bool running) { enter_memory_space(!running); };
-  simt::machine.launches_before_failure = -1;
-  stream = {static_cast<int>(below(simt::DEVICES)), cudaStreamCaptureStatusNone};
+  runtime = {};
+  stream = {static_cast<int>(below(DEVICES)), cudaStreamCaptureStatusNone};
   context->backend = tm_cuda_backend();
   context->stream = &stream;
   context->device = stream.device;
@@ -38,11 +90,11 @@ static void check_capture() {
   tm_context *context = begin_call();
   stream.capture = cudaStreamCaptureStatusActive;
   end_call(tm_mask_indices(context, &packed, &mask->view, 0), TM_NEEDS_SYNC, "pack(..., size)");
-  EXPECT(simt::machine.launches == 0);
+  EXPECT(runtime.launches == 0);
 
   packed = {out->view.data, 100, nullptr, TM_CHECK_AT_MOST};
   succeeds(tm_mask_indices(context, &packed, &mask->view, 0));
-  EXPECT(simt::machine.launches > 0);
+  EXPECT(runtime.launches > 0);
   begin_call(); // other suites check the result
   succeeds(TM_OK);
 }
@@ -55,16 +107,25 @@ static void check_runtime_errors() {
                       TM_CHECK_NONE};
   for (int launch = 0; launch < 4; launch++) { // check_mask, both scans, and compress
     tm_context *context = begin_call();
-    simt::machine.launches_before_failure = launch;
+    runtime.launches_before_failure = launch;
     end_call(tm_mask_indices(context, &packed, &mask->view, 0), TM_DEVICE_ERROR, "configuration");
-    EXPECT(simt::machine.launches == launch + 1);
+    EXPECT(runtime.launches == launch + 1);
+  }
+  for (const cudaError_t no_code :
+       {cudaErrorNoKernelImageForDevice, cudaErrorUnsupportedPtxVersion}) {
+    tm_context *context = begin_call();
+    runtime.launches_before_failure = 0;
+    runtime.failure = no_code;
+    end_call(
+        tm_mask_indices(context, &packed, &mask->view, 0), TM_DEVICE_ERROR,
+        "TORCH_CUDA_ARCH_LIST: pip install --no-build-isolation --force-reinstall --no-deps .");
   }
   tensor *endless = new_array(1, TM_BOOL, 1);
   endless->shape.size[0] = INT64_C(1) << 50;
   endless->strides[0] = 0;
   end_call(tm_bool_not(begin_call(), &endless->view, &endless->view), TM_BAD_ARGUMENT, "grid");
 
-  begin_call()->device = simt::DEVICES;
+  begin_call()->device = DEVICES;
   end_call(tm_mask_indices(&call_context, &packed, &mask->view, 0), TM_DEVICE_ERROR, "ordinal");
 }
 

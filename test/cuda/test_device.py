@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, capture, device asserts and mixed devices."""
+"""What only CUDA has: streams, capture, device asserts and mixed devices."""
 
 import subprocess
 import sys
@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from catalogue import each_case, inputs
-from support import assert_close, assert_same, no_sync, outputs, run
+from stream_checks import assert_ordered_on_current_stream, assert_replays_match, with_gradients
+from support import assert_close, assert_same, outputs, run
 
 import torchmask as tm
 from bench.measure import capture
@@ -16,44 +17,17 @@ from bench.measure import capture
 HEIGHT, WIDTH = 70, 161
 
 
-def on_gpu(test):
-    skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    return pytest.mark.cuda(skip(test))
+def large_inputs():
+    return inputs(HEIGHT, WIDTH, torch.float64)
 
 
-def with_gradients(function, x, y, mask):
-    """The results, and the gradients of a loss on the first of them."""
-    leaves = x.detach().requires_grad_(), y.detach().requires_grad_()
-    results = outputs(function(*leaves, mask))
-    gradients = ()
-    if results[0].requires_grad:
-        loss = results[0].square().sum()
-        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    return [each.detach() for each in (*results, *gradients)]
-
-
-def assert_replays_match(ours, stock, new_inputs):
-    """Replays with new inputs on the default stream, and on a stream that it has not seen."""
-    held = [each.cuda() for each in new_inputs()]
-    graph, results = capture(lambda: with_gradients(ours, *held))
-    for stream in (torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.default_stream()):
-        fresh = new_inputs()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for target, source in zip(held, fresh, strict=True):
-                target.copy_(source)
-            graph.replay()
-        torch.cuda.synchronize()
-        assert_close(results, with_gradients(stock, *fresh))
-
-
-@on_gpu
+@pytest.mark.cuda
 @each_case(without="syncs")
 def test_forward_and_backward_replay_with_new_masks(case):
-    assert_replays_match(case.ours, case.stock, lambda: inputs(HEIGHT, WIDTH, torch.float64))
+    assert_replays_match(case.ours, case.stock, large_inputs)
 
 
-@on_gpu
+@pytest.mark.cuda
 def test_an_unmodified_image_merge_replays_under_accelerate():
     image_token = 7
 
@@ -68,24 +42,13 @@ def test_an_unmodified_image_merge_replays_under_accelerate():
     assert_replays_match(tm.accelerate()(merge), merge, new_inputs)
 
 
-@on_gpu
+@pytest.mark.cuda
 @each_case(without="syncs")
 def test_work_is_ordered_on_the_current_stream(case):
-    fresh = inputs(HEIGHT, WIDTH, torch.float64)
-    ready = [each.cuda() for each in fresh]
-    stale = [each.cuda() for each in inputs(HEIGHT, WIDTH, torch.float64)]
-    with_gradients(case.ours, *stale)  # the first launch of a kernel may wait for the device
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()), no_sync("cuda"):
-        torch.cuda._sleep(50_000_000)  # a kernel on another stream would overtake the copies
-        for target, source in zip(stale, ready, strict=True):
-            target.copy_(source)
-        results = with_gradients(case.ours, *stale)
-    torch.cuda.synchronize()
-    assert_close(results, with_gradients(case.stock, *fresh))
+    assert_ordered_on_current_stream(case.ours, case.stock, large_inputs)
 
 
-@on_gpu
+@pytest.mark.cuda
 @each_case(having="syncs")
 def test_an_exact_size_is_refused_and_the_capture_goes_on(case):
     x, y, mask = (each.cuda() for each in inputs())
@@ -102,7 +65,7 @@ def test_an_exact_size_is_refused_and_the_capture_goes_on(case):
     assert_same(rows[: count.item()], x[mask])
 
 
-@on_gpu
+@pytest.mark.cuda
 def test_reduce_overhead_skips_no_graph():
     from torch._dynamo.utils import counters
     from torch._inductor.cudagraph_trees import get_container
@@ -148,18 +111,18 @@ FAULTS = {
     "pack": ("tm.pack(x, mask, 5)", "pack: mask selects 120000 rows, but size is 5"),
     "pack, exact": ("tm.pack(x, mask[:, 0, 0], 5, check='exact')", "check is exact"),
     "masked_scatter": ("tm.masked_scatter_(x, mask, std)", "mask selects more than is on offer"),
-    "uint8 mask": ("tm.where(mask.byte() * 2, x, 0)", "a uint8 mask may hold only 0 and 1"),
+    "uint8 mask": ("tm.where(mask.byte() * 2, x, 0)", "where: a uint8 mask may hold only 0 and 1"),
     "std": ("tm.normalize(x.half(), [0], std * 1e-8)", "std is zero"),
     "std, replayed": ("std[1:].zero_(); graph.replay()", "std is zero"),
 }
 
 
-@on_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize(("fault", "message"), FAULTS.values(), ids=list(FAULTS))
 def test_device_assert(fault, message):
     code = f"{BEFORE_FAULT}\n{fault}\ntorch.cuda.synchronize()"
     done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     printed = done.stdout + done.stderr
     assert done.returncode != 0
@@ -167,7 +130,7 @@ def test_device_assert(fault, message):
         assert part in printed, printed
 
 
-@on_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("on_cpu", range(3))
 @pytest.mark.parametrize(
     "call",
@@ -185,7 +148,7 @@ def test_mixed_devices_are_refused(call, on_cpu):
         call(*(each if i == on_cpu else each.cuda() for i, each in enumerate(args)))
 
 
-@on_gpu
+@pytest.mark.cuda
 def test_a_0_dim_cpu_tensor_serves_as_a_number():
     x, _, mask = inputs()
     value, yes = torch.tensor(2.5), torch.tensor(True)
@@ -201,7 +164,7 @@ def test_a_0_dim_cpu_tensor_serves_as_a_number():
     assert_same(run(lambda *args: calls(tm, *args), "cuda", x, mask), calls(torch, x, mask))
 
 
-@on_gpu
+@pytest.mark.cuda
 def test_tensors_on_another_gpu_than_the_current_one():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -10,6 +10,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <functional>
+
 // The names are CUDA's.
 // NOLINTBEGIN(bugprone-reserved-identifier)
 
@@ -36,19 +38,23 @@ struct alignas(16) uint4 {
 
 extern dim3 threadIdx, blockIdx;
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorInvalidDevice };
+// The numbers are CUDA's too, so that the stand-in runtime can hand its errors on.
+enum cudaError_t {
+  cudaSuccess = 0,
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorInvalidDevice = 101,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorUnsupportedPtxVersion = 222,
+  cudaErrorLastPossible = 999,
+};
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 
-struct CUstream_st {
-  int device;
-  cudaStreamCaptureStatus capture;
-};
+struct CUstream_st;
 using cudaStream_t = CUstream_st *;
 
 namespace simt {
 
 constexpr int WARP_SIZE = 32;
-constexpr int DEVICES = 2;
 
 enum class Order { Ascending, Descending, Shuffled };
 
@@ -56,16 +62,15 @@ enum class Order { Ascending, Descending, Shuffled };
 struct Machine {
   Order order;
   uint64_t (*random_bits)();
-  void (*on_kernel)(bool running);
-  int launches_before_failure; // negative: none fails
-  int device;
-  int launches;
   bool asserted; // as on a GPU, no later kernel runs
   char output[400];
 };
 extern Machine machine;
 
-cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, void (*thread)(void *), void *job);
+using Thread = std::function<void()>;
+
+bool is_valid(dim3 grid, dim3 block);
+void run_grid(dim3 grid, dim3 block, const Thread &thread);
 // Waits for all 32 threads to make the call on the same line, and returns what each one posted.
 const uint64_t *meet_warp(unsigned mask, uint64_t posted, int line);
 // Waits for the whole block, and returns whether any thread voted yes.
@@ -156,17 +161,22 @@ constexpr auto __double_as_longlong = simt::bit_cast<int64_t, double>;
 #define __dsub_rn __fsub_rn
 #define __ddiv_rn __fdiv_rn
 
+// The runtime: target.cpp for the C harness, and ../stand_in/launch.cpp under torch.
+
+namespace simt {
+cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream, const Thread &thread);
+}
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status);
 
+// As in CUDA, the arguments are copied at the launch.
 template <class Args>
 cudaError_t cudaLaunchKernel(void (*kernel)(Args), dim3 grid, dim3 block, void **arguments,
                              size_t /*shared_bytes*/, cudaStream_t stream) {
-  auto thread = [&] { kernel(*static_cast<const Args *>(arguments[0])); };
-  return simt::run_grid(
-      grid, block, stream, [](void *job) { (*static_cast<decltype(thread) *>(job))(); }, &thread);
+  const Args args = *static_cast<const Args *>(arguments[0]);
+  return simt::launch(grid, block, stream, [kernel, args] { kernel(args); });
 }
 
 // NOLINTEND(bugprone-reserved-identifier)

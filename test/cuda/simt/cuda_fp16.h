@@ -1,5 +1,5 @@
 // Stands in for CUDA's header. A half is its bits.
-#include "../../csrc/half.h"
+#include "../../../csrc/half.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #define __ushort_as_half(bits) (bits)

@@ -1,4 +1,4 @@
-"""The CUDA sources without a GPU: run on the emulator in test/simt, and compiled by nvcc."""
+"""The CUDA sources without a GPU: run on the emulator in test/cuda/simt, and compiled by nvcc."""
 
 import os
 import platform
@@ -13,13 +13,8 @@ import pytest
 from tools import toolchain
 from tools.toolchain import ROOT
 
-EMULATE = [
-    *["g++", "-std=c++17", *native.FLAGS, *native.SANITIZE, "-Werror", "-Wno-unknown-pragmas"],
-    # Kernels read memory through vector types, and an assert abandons the fibers' stacks.
-    *["-fno-strict-aliasing", "--param=asan-stack=0"],
-    *["-xc++", "-include", "test/simt/simt.h", "-Itest/simt", "-Icsrc/cuda"],
-]
-EMULATOR = [Path("test/simt/simt.cpp"), Path("test/simt/target.cpp")]
+EMULATE = [*native.EMULATE, *native.SANITIZE, "--param=asan-stack=0"]  # an assert abandons stacks
+EMULATOR = [Path("test/cuda/simt/simt.cpp"), Path("test/cuda/simt/target.cpp")]
 
 
 @pytest.fixture(scope="module")
@@ -100,8 +95,8 @@ def test_no_kernel_keeps_data_in_local_memory(compiled):
     assert len(functions) >= report.count("Compiling entry function") > 0
     for name, stack, spilled in functions:
         assert int(spilled) == 0, name
-        prints_counts = "_groups" in name  # printf takes its arguments on the stack
-        assert int(stack) <= (32 if prints_counts else 0), name
+        prints = "_groups" in name or "check_mask" in name  # printf's arguments are on the stack
+        assert int(stack) <= (32 if prints else 0), name
 
 
 @pytest.mark.parametrize(

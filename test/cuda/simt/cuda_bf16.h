@@ -1,5 +1,5 @@
 // Stands in for CUDA's header. A bfloat16 is its bits.
-#include "../../csrc/half.h"
+#include "../../../csrc/half.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #define __bfloat16_as_ushort(half) (half)

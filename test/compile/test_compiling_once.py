@@ -1,0 +1,87 @@
+"""Nothing is traced twice without need, and nothing is kept from another version of torchmask."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from catalogue import MEAN, STD, inputs, select
+
+import torchmask
+
+
+def traces(function, calls):
+    count = 0
+
+    def backend(graph, examples):
+        nonlocal count
+        count += 1
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for arguments in calls:
+        torch.testing.assert_close(compiled(*arguments), function(*arguments))
+    return count
+
+
+def test_no_default_makes_dynamo_start_again():
+    def everything(x, y, mask):
+        return [case.ours(x.exp(), y, mask) for case in select(without="unmasked").values()]
+
+    assert traces(everything, [inputs(4, 5), inputs(7, 6)]) == 1
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [
+        lambda x: torchmask.normalize(x, x[:, 0, 0], x[:, 0, 1]),
+        lambda x: torchmask.normalize_(x, x[:, 0, 0].clone(), [2.0]),
+        lambda x: torchmask.normalize(x, 0.5, (2.0,), scale=0.25),
+        torchmask.Normalize(MEAN, STD),
+        torchmask.Normalize(MEAN, STD, inplace=True),
+    ],
+)
+def test_nor_does_the_default_scale(normalize):
+    assert traces(lambda x: normalize(x.exp()), [[torch.rand(3, n, 4)] for n in (5, 7, 11)]) == 1
+
+
+def test_a_float_that_changes_is_followed():
+    compiled = torch.compile(torchmask.normalize, backend="aot_eager", dynamic=True)
+    for number in (2.0, 4.0):
+        assert compiled(torch.ones(1, 1, 1), [number], number, scale=number * 3).item() == 2
+
+
+COMPILE = """
+import threading, torch, torchmask
+from torch._dynamo.utils import counters
+
+def compile_and_run():
+    torch._inductor.config.unsafe_marked_cacheable_functions = {}
+    torch.compile(lambda m: torchmask.bool_sum(m))(torch.ones(3, dtype=torch.bool))
+    print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"])
+
+thread = threading.Thread(target=compile_and_run)
+thread.start(), thread.join()
+"""
+
+
+def test_the_compile_caches_notice_an_upgrade(tmp_path):
+    package = Path(shutil.copytree(Path(torchmask.__file__).parent, tmp_path / "torchmask"))
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    environment.pop("TORCHINDUCTOR_FORCE_DISABLE_CACHES", None)
+
+    def hits():
+        command = [sys.executable, "-c", COMPILE]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+
+    assert [hits(), hits()] == [["0", "0"], ["1", "1"]]
+    with (package / "__main__.py").open("a") as source:
+        source.write("# a correction\n")
+    assert hits() == ["0", "0"]
+    record = package / "_build_info.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"sources": "corrected"}))
+    assert hits() == ["0", "0"]
