@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -88,7 +89,7 @@ def pack_beside_cub(nbytes: int) -> Work:
     mask = random_mask(len(x))
     work = pack(x, mask)
     cub_select = load_cub()
-    if x.is_cuda:
+    if "TORCHMASK_STAND_IN" not in os.environ:  # which cannot run machine code
         work.contenders[CUB] = cub_contender(cub_select, x, mask, int(mask.sum()))
         work.targets[CUB] = 1 / 1.1
     return work
@@ -207,14 +208,13 @@ def replayed(run: Contender) -> Contender:
     return replay
 
 
-def finished(run: Contender, on_gpu: bool) -> Contender:
+def finished(run: Contender) -> Contender:
     """Several calls and one wait, which would otherwise weigh on a short kernel."""
 
     def calls() -> Any:
         for _ in range(CALLS_PER_SYNC):
             result = run()
-        if on_gpu:
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
         return result
 
     return calls
@@ -234,20 +234,18 @@ def target(name: str, value: float, bound: float, at_least: bool = True) -> dict
     return {"name": name, "value": value, "least" if at_least else "most": bound, "met": met}
 
 
-def run_work(name: str, nbytes: int, device: str) -> dict[str, Any]:
-    on_gpu = device == "cuda"
-    with torch.device(device):
+def run_work(name: str, nbytes: int) -> dict[str, Any]:
+    with torch.device("cuda"):
         work = WORK[name](nbytes)
         source = torch.zeros(nbytes, dtype=torch.uint8)
     contenders = work.contenders | {COPY: partial(torch.empty_like(source).copy_, source)}
-    if on_gpu:
-        contenders[REPLAY] = replayed(contenders[OURS])
-    timed = {who: finished(run, on_gpu) for who, run in contenders.items()}
+    contenders[REPLAY] = replayed(contenders[OURS])
+    timed = {who: finished(run) for who, run in contenders.items()}
     timings = {
         who: replace(
             timing,
             seconds=timing.seconds / CALLS_PER_SYNC,
-            scratch_bytes=peak_scratch(contenders[who]) if on_gpu and who != CUB else None,
+            scratch_bytes=peak_scratch(contenders[who]) if who != CUB else None,
         )
         for who, timing in measure(Case(name, timed, tolerance=work.tolerance), rounds=5).items()
     }
@@ -286,20 +284,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, required=True, help="where to save the results")
     parser.add_argument(
-        "--rehearse", action="store_true", help="use small CPU tensors: the figures mean nothing"
+        "--rehearse", action="store_true", help="use small tensors: the figures mean nothing"
     )
     arguments = parser.parse_args()
-    if not (arguments.rehearse or torch.cuda.is_available()):
-        parser.error("there is no GPU; --rehearse runs without one")
-    device, nbytes = ("cpu", MEGA) if arguments.rehearse else ("cuda", 256 * MEGA)
-    hardware = "none: a rehearsal" if arguments.rehearse else torch.cuda.get_device_name()
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU; tools/gpu_check.py --rehearse runs this without one")
+    nbytes, hardware = MEGA if arguments.rehearse else 256 * MEGA, torch.cuda.get_device_name()
     results: dict[str, Any] = {}
     report = {"gpu": hardware, "torch": torch.__version__, "bytes": nbytes, "results": results}
     print(f"GPU: {hardware}")
     torch.manual_seed(0)
     for name in WORK:
         try:
-            results[name] = run_work(name, nbytes, device)
+            results[name] = run_work(name, nbytes)
             show(name, results[name])
         except Exception as error:  # GPU time is scarce, so the other results are still wanted
             traceback.print_exc()
