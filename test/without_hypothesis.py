@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from importlib.machinery import ModuleSpec
 from unittest.mock import MagicMock
 
 import pytest
@@ -19,4 +20,5 @@ def _given(*_, **__):
 
 def install():
     settings = MagicMock(return_value=MagicMock(max_examples=0, side_effect=lambda test: test))
-    sys.modules["hypothesis"] = MagicMock(given=_given, settings=settings)
+    spec = ModuleSpec("hypothesis", None)
+    sys.modules["hypothesis"] = MagicMock(__spec__=spec, given=_given, settings=settings)
