@@ -4,11 +4,10 @@ VENV := .venv
 PY := $(VENV)/bin/python
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
-export PYTHONPATH := $(CURDIR)
 
 .PHONY: build demo test test-cuda lint bench check-install compile_commands.json clean
 
-build: $(VENV)/build.installed
+build: $(VENV)/build.installed $(VENV)/editable
 	$(PY) setup.py --quiet build_ext --inplace
 
 demo: build
@@ -34,10 +33,16 @@ compile_commands.json: $(VENV)/build.installed
 	$(PY) -m tools.lint --compile-commands
 
 clean:
-	rm -rf build dist *.egg-info compile_commands.json torchmask/*.so torchmask/_build_info.json
+	rm -rf build dist *.egg-info $(VENV)/editable compile_commands.json torchmask/*.so torchmask/_build_info.json
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)
+
+# What an editable install does, without its second build: a path entry, and the entry points.
+$(VENV)/editable: pyproject.toml | $(VENV)/build.installed
+	echo $(CURDIR) > $$($(PY) -c "import site; print(site.getsitepackages()[0])")/torchmask.pth
+	$(PY) setup.py --quiet egg_info
+	touch $@
 
 $(VENV)/test.installed: $(VENV)/build.installed
 

@@ -36,6 +36,7 @@ class Build(BuildExtension):
 
     def build_extension(self, ext: Any) -> None:
         c_command = [*toolchain.c_compiler(), *toolchain.C_FLAGS, toolchain.HIDDEN]
+        c_command += ["-DTORCHMASK_WITH_CUDA"] if self.nvcc else []
         compilers = dict.fromkeys(toolchain.sources("*.c"), c_command)
         if self.nvcc:
             runtime, toolkit = torch.version.cuda, self.nvcc.version()
@@ -45,7 +46,6 @@ class Build(BuildExtension):
                     stacklevel=1,
                 )
             compilers |= dict.fromkeys(toolchain.sources("*.cu"), self.nvcc.command())
-            ext.define_macros.append(("TORCHMASK_WITH_CUDA", "1"))
             ext.extra_link_args += self.nvcc.link_flags()
         ext.extra_objects = toolchain.compile_objects(compilers, Path(self.build_temp))
         super().build_extension(ext)

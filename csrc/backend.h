@@ -1,4 +1,4 @@
-// The plans that ops.c hands to a device, and the functions that a device provides.
+// The plans that plan/ hands to a device, and the functions that a device provides.
 //
 // A plan is validated and never empty. Its dimensions are merged, innermost first, with strides in
 // bytes; there is always at least one, and only a lone dimension can have size 1.
@@ -122,18 +122,19 @@ typedef struct {
 } tm_selection;
 
 // `kept` walks out, mask and self over the outputs. `reduced` walks mask and self within one
-// output. Each is sorted by the strides of self, or of the mask for TM_COUNT, TM_ANY and TM_ALL,
-// which have no self. `kept` holds the pointers and the widths.
+// output. Each is sorted by the strides of self, or of the mask where that alone is
+// reduced. `kept` holds the pointers and the widths.
 typedef struct {
   tm_reduce_op op;
-  tm_dtype dtype; // of self: not TM_OPAQUE or TM_UINT64, and floating for TM_MEAN
+  tm_dtype dtype; // of self, and one that `op` takes
   tm_nest kept, reduced;
-  int64_t multiplicity; // TM_COUNT: the factor for reduced dimensions that the mask repeats over
-  tm_value empty;       // sum, mean, amax, amin: the result where nothing is kept
+  int64_t multiplicity; // of a mask alone: the size of reduced dimensions that it repeats over
+  tm_value empty;       // the result where nothing is counted
 } tm_reduction;
 
 struct tm_backend {
-  // Whether results are ready on return. If so, ops.c checks `*count`; if not, the device must.
+  // Whether results are ready on return. If so, the planner checks `*count`; if not, the device
+  // must.
   bool synchronous;
   // Runs first in every call. Fails if the device cannot serve it, or cannot sync when it has to.
   tm_status (*begin)(tm_context *context, bool will_sync);
@@ -170,7 +171,11 @@ TM_SHARED const char *tm_count_wording(tm_purpose purpose) {
 }
 
 TM_SHARED bool tm_is_floating(tm_dtype dtype) {
-  return dtype >= TM_FLOAT16;
+  return dtype == TM_FLOAT16 || dtype == TM_BFLOAT16 || dtype == TM_FLOAT32 || dtype == TM_FLOAT64;
+}
+
+TM_SHARED bool tm_is_signed_integer(tm_dtype dtype) {
+  return dtype == TM_INT8 || dtype == TM_INT16 || dtype == TM_INT32 || dtype == TM_INT64;
 }
 
 #ifdef __cplusplus

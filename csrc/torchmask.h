@@ -27,7 +27,7 @@ typedef enum {
 
 // Only arithmetic looks at the dtype. Data movement goes by `width` and accepts TM_OPAQUE.
 typedef enum {
-  TM_OPAQUE,
+  TM_OPAQUE = 0,
   TM_BOOL,
   TM_UINT8,
   TM_UINT16,
@@ -41,6 +41,7 @@ typedef enum {
   TM_BFLOAT16,
   TM_FLOAT32,
   TM_FLOAT64,
+  TM_DTYPES, // their number
 } tm_dtype;
 
 // A strided tensor. A complex one has the dtype of its parts and the width of both.
@@ -67,12 +68,13 @@ typedef struct {
   tm_check check;
 } tm_packed;
 
+// reducers.h defines each of these.
 typedef enum {
   TM_SUM,
   TM_MEAN,
   TM_AMAX,
   TM_AMIN,
-  TM_COUNT, // this one and the next two reduce the mask alone
+  TM_COUNT,
   TM_ANY,
   TM_ALL,
 } tm_reduce_op;
@@ -121,6 +123,9 @@ bool tm_overlaps_itself(const tm_view *view);
 // Whether the address ranges of two views meet.
 bool tm_may_overlap(const tm_view *a, const tm_view *b);
 
+// Reads "at_most", "exact" or "none".
+tm_status tm_parse_check(tm_context *context, const char *name, tm_check *check);
+
 // Selections. `fill` is one element in host memory. In the two functions that take `self` and
 // `mask` as equals, they broadcast, and a row is one element. In pack and unpack, `mask` has the
 // leading sizes of `self`, and the rest is a row.
@@ -151,9 +156,16 @@ tm_status tm_normalize(tm_context *context, const tm_view *out, const tm_view *s
 // The check that tm_normalize makes of a `std` in host memory, on its own.
 tm_status tm_check_std(tm_context *context, const tm_view *std, tm_dtype out);
 
-// Reduces the dimensions whose bit is set in `dims`. `out` is contiguous: int64 for a count or an
-// integer sum, bool for any and all, and of the dtype of `self` otherwise. `empty` is one element
-// of `out` in host memory, stored where nothing is kept.
+// A bit for each of `dims`, which may be negative. None at all means every dimension.
+tm_status tm_dims_to_bits(tm_context *context, const int64_t *dims, size_t count, int64_t ndim,
+                          uint64_t *bits);
+
+// The dtype of the result of `op`, or TM_OPAQUE if it does not take `dtype`.
+tm_dtype tm_reduced_dtype(tm_reduce_op op, tm_dtype dtype);
+
+// Reduces the dimensions whose bit is set in `dims`, into a contiguous `out`. `empty` is one
+// element of `out` in host memory, stored where nothing is kept; or NULL, for the reduction's
+// default.
 tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
                            uint64_t dims, tm_reduce_op op, const void *empty);
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,

@@ -1,6 +1,7 @@
 """A call of every operator beside its stock equivalent, for rules that hold for all of them.
 
-Each takes the same arguments: `x` and `y` of one shape, [3, H, W], and a mask `m` of that shape.
+It drives the schema, opcheck, vmap, autograd, compiler and device tests. Each call takes the same
+arguments: `x` and `y` of one shape, [3, H, W], and a mask `m` of that shape.
 """
 
 import math
@@ -203,6 +204,16 @@ WRITERS = {
     "normalize_, tensors": Case(
         lambda x, y, m: tm.normalize_(x, _mean(y), _std(y)),
         CASES["normalize, tensors"].stock,
+        "unmasked",
+    ),
+    "normalize_, one mean": Case(
+        lambda x, y, m: tm.normalize_(x, y[0, 0, 0], STD),
+        CASES["normalize, one mean"].stock,
+        "unmasked",
+    ),
+    "normalize_, one std": Case(
+        lambda x, y, m: tm.normalize_(x, MEAN, _std(y)[:1]),
+        lambda x, y, m: _normalize(x, MEAN, _std(y)[:1]),
         "unmasked",
     ),
 }

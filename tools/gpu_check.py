@@ -126,7 +126,8 @@ def run(stage: Stage, out: Path, deadline: float | None) -> Outcome:
     if result != "passed" or stage.name == "benchmark":
         print("\n".join([f"--- {log}", *lines[-100:]]), flush=True)
     print(f"{stage.name}: {result}", flush=True)
-    return Outcome(stage.name, result, round(time.monotonic() - start, 1), lines[-1], dict(not_run))
+    last = next((line for line in reversed(lines) if line.startswith("=")), lines[-1])  # pytest's
+    return Outcome(stage.name, result, round(time.monotonic() - start, 1), last, dict(not_run))
 
 
 def run_all(out: Path, rehearse: bool) -> list[Outcome]:

@@ -26,10 +26,10 @@ def native_files(*suffixes: str) -> list[Path]:
 
 def compile_command(source: Path) -> list[str]:
     if source.suffix == ".c":
-        return ["cc", *toolchain.C_FLAGS, "-Icsrc"]
-    if source.suffix == ".cpp" and source.parts[0] == "csrc":
+        return ["cc", *toolchain.C_FLAGS, "-Icsrc", "-DTORCHMASK_WITH_CUDA"]
+    if source.suffix == ".cpp" and source.parts[:2] != ("test", "cuda"):
         headers = [f"-isystem{folder}" for folder in include_paths()]
-        return ["c++", "-std=c++20", *toolchain.CXX_FLAGS, "-DTORCHMASK_WITH_CUDA", *headers]
+        return ["c++", "-std=c++20", *toolchain.CXX_FLAGS, *headers]
     if source.name in RUNTIME and (nvcc := toolchain.find_nvcc()):
         return ["c++", "-std=c++17", "-Wall", "-Wextra", *nvcc.include_flags()]
     # CUDA is read as the host C++ that the emulator makes of it, which needs no toolkit.

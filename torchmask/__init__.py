@@ -1,8 +1,14 @@
 """Fast boolean-mask operators for PyTorch that compile and capture in CUDA graphs."""
 
-from torchmask import _fake, _fusion, _in_place, _subclasses, _vmap  # noqa: F401  (they register rules)
+import sys
+
+from torchmask import _rules  # noqa: F401  (it registers them)
 from torchmask._accelerate import accelerate
-from torchmask._bool import (
+from torchmask._compile import compile
+from torchmask._library import kernel_set
+from torchmask._normalize import Normalize, normalize, normalize_
+from torchmask._ops.blend import masked_fill, masked_fill_, where
+from torchmask._ops.boolean import (
     bool_add,
     bool_all,
     bool_any,
@@ -12,22 +18,21 @@ from torchmask._bool import (
     bool_not,
     bool_sum,
 )
-from torchmask._compile import compile
-from torchmask._library import kernel_set
-from torchmask._masked import (
+from torchmask._ops.reduce import masked_amax, masked_amin, masked_mean, masked_sum
+from torchmask._ops.select import (
     mask_indices,
-    masked_fill,
-    masked_fill_,
     masked_scatter,
     masked_scatter_,
     masked_select,
     pack,
     unpack,
     unpack_,
-    where,
 )
-from torchmask._normalize import Normalize, normalize, normalize_
-from torchmask._reduce import masked_amax, masked_amin, masked_mean, masked_sum
+
+# A pickle names a function by its module, and these held the functions of release 0.1.
+sys.modules.update(
+    {f"{__name__}.{old}": sys.modules[__name__] for old in ("_bool", "_masked", "_reduce")}
+)
 
 __version__ = "0.1.0"
 

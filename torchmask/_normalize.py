@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy, has_side_effect
 
-from torchmask._arguments import as_fx_call, traceable
 from torchmask._library import ops
+from torchmask._ops.arguments import as_fx_call, traceable
 
 Statistic: TypeAlias = Tensor | Sequence[float] | float
 

@@ -28,7 +28,7 @@ static tm_run advanced(tm_run run, int64_t bytes) {
 static bool copy_and_patch(char *out, const uint8_t *mask, tm_run usual, tm_run rare, int64_t n,
                            int width, bool mostly_set, int64_t most) {
   uint64_t bits[TM_BLOCK_WORDS];
-  const int64_t set = tm_kernels->select->to_bits(bits, mask, n);
+  const int64_t set = tm_kernels.select.to_bits(bits, mask, n);
   const int64_t count = mostly_set ? n - set : set;
   if (count > most) {
     return false;
@@ -53,7 +53,7 @@ static bool copy_and_patch(char *out, const uint8_t *mask, tm_run usual, tm_run 
 // written nothing, for any other mask. `after` more elements follow the block.
 static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear,
                            int64_t n, int64_t after, int width) {
-  const int64_t set = tm_kernels->reduce->count(mask, SAMPLE);
+  const int64_t set = tm_kernels.reduce.count(mask, SAMPLE);
   const bool mostly_set = set > SAMPLE / 2;
   const int64_t others = tm_min(set, SAMPLE - set);
   const tm_run usual = mostly_set ? if_set : if_clear;
@@ -67,7 +67,7 @@ static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run
       after * width < TM_AHEAD_BYTES) {
     return false;
   }
-  tm_kernels->blend->blend_sparing(out, mask, if_set.data, if_clear.data, n, width, mostly_set);
+  tm_kernels.blend.blend_sparing(out, mask, if_set.data, if_clear.data, n, width, mostly_set);
   return true;
 }
 
@@ -75,8 +75,8 @@ static void blend_run(const void *options, char *out, const tm_run *in, int64_t 
   const tm_blend_plan *plan = options;
   const int width = plan->nest.operand[TM_OUT].width;
   const uint8_t *mask = (const uint8_t *)in[TM_MASK].data;
-  const tm_blend_fn blend = plan->to_bool ? tm_kernels->blend->blend_to_bool
-                                          : tm_kernels->blend->blend[tm_width_index(width)];
+  const tm_blend_fn blend = plan->to_bool ? tm_kernels.blend.blend_to_bool
+                                          : tm_kernels.blend.blend[tm_width_index(width)];
   if (in[TM_MASK].uniform) {
     const tm_run taken = in[*mask ? TM_IF_SET : TM_IF_CLEAR];
     if (!plan->to_bool) {

@@ -142,6 +142,10 @@ TM_FITS_WORKSPACE(tm_mask_buffers);
 int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n,
                      tm_mask_buffers *room);
 
+// Finishes `n` outputs of a reduction, and stores them `stride` bytes apart.
+void tm_store_results(const tm_reduction *plan, char *out, int64_t stride, tm_states states,
+                      const int64_t *counts, int64_t n);
+
 // Stores `element` wherever the mask of a blend's nest is set, and touches nothing else of out.
 void tm_fill_set_elements(tm_context *context, const tm_nest *nest, const void *element);
 

@@ -1,25 +1,26 @@
-// The inner loops, one table for each family and instruction set.
+// The table of inner loops that an instruction set fills, and what those loops share.
 //
 // A kernel takes any alignment, and touches nothing outside the ranges that it is given.
 #ifndef TORCHMASK_CPU_KERNELS_H
 #define TORCHMASK_CPU_KERNELS_H
 
-#include "../backend.h"
+#include "../half.h"
+#include "../reducers.h"
 
 #include <string.h>
 
 // For code that is specialised by calling it with constants.
 #define TM_INLINE static inline __attribute__((always_inline))
 
-// Everything between these two may use AVX2, whatever the compiler's flags.
+// Everything between these two may use the given instructions, whatever the compiler's flags.
+#define TM_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define TM_AVX2_BEGIN                                                                              \
-  _Pragma("clang attribute push(__attribute__((target(\"avx2,bmi,popcnt,f16c\"))), \
-apply_to = function)")
-#define TM_AVX2_END _Pragma("clang attribute pop")
+#define TM_TARGET_BEGIN(features)                                                                  \
+  TM_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TM_TARGET_END TM_PRAGMA(clang attribute pop)
 #else
-#define TM_AVX2_BEGIN _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,bmi,popcnt,f16c\")")
-#define TM_AVX2_END _Pragma("GCC pop_options")
+#define TM_TARGET_BEGIN(features) TM_PRAGMA(GCC push_options) TM_PRAGMA(GCC target(features))
+#define TM_TARGET_END TM_PRAGMA(GCC pop_options)
 #endif
 
 // Elements at any address, of any declared type.
@@ -77,6 +78,20 @@ TM_INLINE void tm_copy_short(char *to, const char *from, int64_t bytes) {
     *to = *from;
   }
 #undef TM_COPY_ENDS
+}
+
+// Chooses an element without a branch. `out` may be either input.
+TM_INLINE void tm_pick(char *out, bool first, const char *a, const char *b, int width) {
+  const uint64_t choice = 0 - (uint64_t)first;
+  const size_t part = width < 8 ? (size_t)width : 8;
+  for (int at = 0; at < width; at += 8) {
+    uint64_t x = 0;
+    uint64_t y = 0;
+    memcpy(&x, a + at, part);
+    memcpy(&y, b + at, part);
+    y ^= (x ^ y) & choice;
+    memcpy(out + at, &y, part);
+  }
 }
 
 // Bit i of `bits` stands for element i of `n`, and bits past `n` are clear. Each function returns
@@ -137,24 +152,37 @@ typedef void (*tm_gather_kernel)(char *to, const tm_rectangle *from);
 
 // The types that reductions compute in.
 typedef enum { TM_LANE_FLOAT, TM_LANE_DOUBLE, TM_LANE_INTEGER, TM_LANE_TYPES } tm_lane_type;
-typedef enum { TM_FOLD_ADD, TM_FOLD_MAX, TM_FOLD_MIN, TM_FOLDS } tm_fold;
 
-typedef union {
-  double real;
-  int64_t integer;
-} tm_wide;
+TM_INLINE tm_arithmetic tm_arithmetic_of(tm_lane_type type) {
+  return type == TM_LANE_INTEGER ? TM_INTEGERS : type == TM_LANE_FLOAT ? TM_REALS : TM_COMPENSATED;
+}
 
-// A NULL mask keeps every element.
+// The states of neighbouring outputs, field by field, so that loops over them vectorise.
 typedef struct {
-  // Folds `values` into one.
-  tm_wide (*across)(const char *values, const uint8_t *mask, int64_t n);
-  // Folds each of `values` into its own lane.
-  void (*down)(char *lanes, const char *values, const uint8_t *mask, int64_t n);
-  // Sets lanes to the value that changes nothing.
-  void (*reset)(char *lanes, int64_t n);
-  // Folds lanes into `totals`. A sum of doubles keeps its rounding errors in `errors`.
-  void (*flush)(tm_wide *totals, double *errors, const char *lanes, int64_t n);
-} tm_fold_kernels;
+  tm_wide *first;
+  int64_t pitch; // from one field to the next
+} tm_states;
+
+TM_INLINE tm_state tm_load_state(tm_states from, int64_t i, int fields) {
+  tm_state state = {{{0}}};
+  for (int f = 0; f < fields; f++) {
+    state.field[f] = from.first[f * from.pitch + i];
+  }
+  return state;
+}
+
+// The loops of one kind of state, for one type of `values`. A NULL mask keeps every element.
+typedef struct {
+  void (*start)(tm_states into, int64_t n);
+  // Adds all of `values` to the first state.
+  void (*across)(tm_states into, const char *values, const uint8_t *mask, int64_t n);
+  // Adds each of `values` to its own state.
+  void (*down)(tm_states into, const char *values, const uint8_t *mask, int64_t n);
+  void (*combine)(tm_states into, tm_states from, int64_t n);
+  // With a fold, several rows are first folded into lanes, which then go `down` as one row.
+  void (*reset_lanes)(char *lanes, int64_t n);
+  void (*fold_lanes)(char *lanes, const char *values, const uint8_t *mask, int64_t n);
+} tm_state_kernels;
 
 typedef struct {
   int64_t (*count)(const uint8_t *mask, int64_t n);
@@ -163,30 +191,20 @@ typedef struct {
   void (*widen)(char *to, const char *from, tm_dtype dtype, int64_t n);
   // to += from, in `dtype`.
   void (*add)(char *to, const char *from, tm_dtype dtype, int64_t bytes);
-  tm_fold_kernels fold[TM_LANE_TYPES][TM_FOLDS];
+  tm_state_kernels state[TM_STATE_KINDS][TM_LANE_TYPES];
 } tm_reduce_kernels;
 
+// Nothing but function pointers.
 typedef struct {
-  const char *name;
-  const tm_select_kernels *select;
-  const tm_blend_kernels *blend;
-  const tm_reduce_kernels *reduce;
+  tm_select_kernels select;
+  tm_blend_kernels blend;
+  tm_reduce_kernels reduce;
   tm_normalize_kernels normalize;
   tm_gather_kernel gather;
   tm_normalize_channel_fn normalize_channel; // if NULL, the pixels are gathered first
-} tm_kernel_set;
+} tm_kernel_table;
 
-// The set in use. Valid once the backend's `begin` has succeeded.
-extern const tm_kernel_set *tm_kernels;
-
-extern const tm_select_kernels tm_select_portable, tm_select_avx2, tm_select_neon;
-extern const tm_blend_kernels tm_blend_portable, tm_blend_avx2, tm_blend_neon;
-extern const tm_reduce_kernels tm_reduce_portable, tm_reduce_avx2, tm_reduce_neon;
-tm_normalize_fn tm_normalize_portable(tm_dtype image, tm_dtype out);
-tm_normalize_fn tm_normalize_avx2(tm_dtype image, tm_dtype out);
-void tm_normalize_channel_avx2(char *out, const char *image, int64_t stride, tm_run mean,
-                               tm_run std, double scale, int64_t n, tm_dtype to);
-void tm_gather_portable(char *to, const tm_rectangle *from);
-void tm_gather_avx2(char *to, const tm_rectangle *from);
+// The kernels in use. Valid once the backend's `begin` has succeeded.
+extern tm_kernel_table tm_kernels;
 
 #endif

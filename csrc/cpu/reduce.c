@@ -1,11 +1,8 @@
 // Reductions. A task takes a strip of outputs and a chunk of what each reduces. The split depends
 // on the shape alone, so the bits do not depend on the number of threads.
-#include "../half.h"
-#include "../layout.h"
+#include "../plan/layout.h"
 #include "cpu.h"
-#include "kernels/scalar.h"
 
-#include <math.h>
 #include <stdatomic.h>
 
 // Buffers are filled by kernels behind pointers, and to lengths that the analyzer cannot follow.
@@ -24,22 +21,21 @@ enum {
   LEAST_CHUNK_DOWN = 512,
 };
 
-// The running results of some outputs. For TM_ALL, the counts are of clear elements.
+// The running results of some outputs.
 typedef struct {
-  tm_wide *totals;
-  double *errors;
+  tm_states states;
   int64_t *counts;
 } results;
 
 typedef struct {
   const tm_reduction *plan;
   tm_nest kept, reduced;
-  const tm_fold_kernels *fold; // NULL when the mask alone is reduced
-  const tm_fold_kernels *wide_fold;
+  const tm_state_kernels *loops; // NULL when the mask alone is reduced
+  tm_fold fold;
   tm_lane_type lane_type;
   bool widens;
   bool across; // vectorise along the reduced dimension rather than the kept one
-  bool stops_early;
+  bool stops_early, counts_clear;
   int64_t strip, strips_in_row, strips;
   int64_t chunk, chunks;
   results partial;     // by chunk, then output, if there are several chunks
@@ -61,8 +57,7 @@ typedef struct {
   row rows[COUNT_DEPTH];
   _Alignas(64) char lanes[LANES * 8];
   // The results of a strip.
-  _Alignas(64) tm_wide totals[LANES];
-  _Alignas(64) double errors[LANES];
+  _Alignas(64) tm_wide fields[TM_MOST_FIELDS * LANES];
   _Alignas(64) int64_t counts[LANES];
 } buffers;
 TM_FITS_WORKSPACE(buffers);
@@ -73,7 +68,7 @@ static const char *contiguous(char *buffer, const char *data, int64_t stride, in
     return data;
   }
   const tm_rectangle run = {data, n, 1, stride, 0, width};
-  tm_kernels->gather(buffer, &run);
+  tm_kernels.gather(buffer, &run);
   return buffer;
 }
 
@@ -84,20 +79,19 @@ static const char *lane_values(const job *work, buffers *room, int64_t offset, i
   if (!work->widens) {
     return values;
   }
-  tm_kernels->reduce->widen(room->widened, values, work->plan->dtype, n);
+  tm_kernels.reduce.widen(room->widened, values, work->plan->dtype, n);
   return room->widened;
 }
 
 static void reset(const job *work, results into, int64_t n) {
   memset(into.counts, 0, (size_t)n * sizeof *into.counts);
-  if (work->fold) {
-    memset(into.errors, 0, (size_t)n * sizeof *into.errors);
-    work->wide_fold->reset((char *)into.totals, n);
+  if (work->loops) {
+    work->loops->start(into.states, n);
   }
 }
 
 static results skip(results all, int64_t outputs) {
-  return (results){all.totals + outputs, all.errors + outputs, all.counts + outputs};
+  return (results){{all.states.first + outputs, all.states.pitch}, all.counts + outputs};
 }
 
 // One contiguous or strided run of one output. Returns whether that output is now decided.
@@ -106,10 +100,10 @@ static bool reduce_run(const job *work, buffers *room, results into, int64_t mas
   const char *mask_data = work->kept.operand[TM_MASK].data + mask_offset;
   const int64_t mask_stride = work->reduced.operand[TM_MASK].stride[0];
   const int64_t self_stride = work->reduced.operand[TM_SELF].stride[0];
-  if (work->fold && mask_stride == 0 && !*mask_data) {
+  if (work->loops && mask_stride == 0 && !*mask_data) {
     return false;
   }
-  const int64_t step = !work->fold && mask_stride == 1 ? COUNT_STEP : LANES;
+  const int64_t step = !work->loops && mask_stride == 1 ? COUNT_STEP : LANES;
   for (int64_t done = 0; done < length; done += step) {
     const int64_t n = tm_min(step, length - done);
     const uint8_t *mask = NULL;
@@ -117,14 +111,13 @@ static bool reduce_run(const job *work, buffers *room, results into, int64_t mas
     if (mask_stride != 0) {
       mask = (const uint8_t *)contiguous(room->mask, mask_data + done * mask_stride, mask_stride, 1,
                                          n);
-      count = tm_kernels->reduce->count(mask, n);
+      count = tm_kernels.reduce.count(mask, n);
     }
-    *into.counts += work->plan->op == TM_ALL ? n - count : count;
-    if (work->fold && count > 0) {
+    *into.counts += work->counts_clear ? n - count : count;
+    if (work->loops && count > 0) {
       const char *values =
           lane_values(work, room, self_offset + done * self_stride, self_stride, n);
-      const tm_wide folded = work->fold->across(values, count < n ? mask : NULL, n);
-      work->wide_fold->flush(into.totals, into.errors, (const char *)&folded, 1);
+      work->loops->across(into.states, values, count < n ? mask : NULL, n);
     } else if (work->stops_early && *into.counts > 0) {
       return true;
     }
@@ -163,7 +156,7 @@ static void reduce_across(job *work, buffers *room, results into, const int64_t 
 // Adds byte counts, of `rows` rows, to the results. Returns whether every output is now decided.
 static bool flush_counts(const job *work, results into, uint8_t *counts, int64_t n, int rows,
                          int whole_rows) {
-  const bool count_clear = work->plan->op == TM_ALL;
+  const bool count_clear = work->counts_clear;
   for (int64_t i = 0; i < n; i++) {
     const uint8_t set = (uint8_t)(counts[i] + whole_rows);
     into.counts[i] += count_clear ? (uint8_t)(rows - set) : set;
@@ -182,29 +175,34 @@ static void fold_rows(const job *work, buffers *room, results into, uint8_t *cou
   const tm_operand *self = &work->kept.operand[TM_SELF];
   const int64_t mask_stride = work->kept.operand[TM_MASK].stride[0];
   const int depth =
-      work->plan->op <= TM_MEAN && work->lane_type != TM_LANE_INTEGER ? SUM_DEPTH : length;
+      work->fold == TM_FOLD_ADD && work->lane_type != TM_LANE_INTEGER ? SUM_DEPTH : length;
   const row *rows = room->rows;
   char *lanes = room->lanes;
   for (int i = 0; i < length; i++) {
     // Rows are too short, or too far apart, for the hardware to see the next one coming.
-    if (i + 1 < length && work->fold && self->stride[0] == self->width) {
+    if (i + 1 < length && work->loops && self->stride[0] == self->width) {
       tm_prefetch(self->data + rows[i + 1].self, n * self->width);
       tm_prefetch(rows[i + 1].mask, mask_stride == 1 ? n : 0);
     }
     const uint8_t *mask = NULL;
     if (mask_stride != 0) {
       mask = (const uint8_t *)contiguous(room->mask, rows[i].mask, mask_stride, 1, n);
-      tm_kernels->reduce->count_down(counts, mask, n);
+      tm_kernels.reduce.count_down(counts, mask, n);
     }
-    if (!work->fold) {
+    if (!work->loops) {
+      continue;
+    }
+    const char *values = lane_values(work, room, rows[i].self, self->stride[0], n);
+    if (work->fold == TM_NO_FOLD) {
+      work->loops->down(into.states, values, mask, n);
       continue;
     }
     if (i % depth == 0) {
-      work->fold->reset(lanes, n);
+      work->loops->reset_lanes(lanes, n);
     }
-    work->fold->down(lanes, lane_values(work, room, rows[i].self, self->stride[0], n), mask, n);
+    work->loops->fold_lanes(lanes, values, mask, n);
     if ((i + 1) % depth == 0 || i + 1 == length) {
-      work->fold->flush(into.totals, into.errors, lanes, n);
+      work->loops->down(into.states, lanes, NULL, n);
     }
   }
 }
@@ -233,67 +231,6 @@ static void reduce_down(const job *work, buffers *room, results into, const int6
   }
 }
 
-// Without a branch on the data, since outputs with nothing kept may come at random.
-TM_INLINE void store_reals(const tm_reduction *plan, char *restrict out, int64_t stride,
-                           results from, int64_t n, tm_dtype dtype, int width) {
-  const bool mean = plan->op == TM_MEAN;
-  const tm_value empty = plan->empty;
-  for (int64_t i = 0; i < n; i++) {
-    double value = from.totals[i].real;
-    if (dtype == TM_FLOAT64 && from.errors[i] != 0 && isfinite(from.errors[i])) {
-      value += from.errors[i];
-    }
-    value = mean ? value / (double)from.counts[i] : value;
-    char element[8] = {0};
-    if (dtype == TM_FLOAT64) {
-      *(tm_f64 *)element = value;
-    } else if (dtype == TM_FLOAT32) {
-      *(tm_f32 *)element = (float)value;
-    } else {
-      *(tm_u16 *)element =
-          dtype == TM_FLOAT16 ? tm_to_float16((float)value) : tm_to_bfloat16((float)value);
-    }
-    tm_pick(out + i * stride, from.counts[i] != 0, element, (const char *)&empty, width);
-  }
-}
-
-static void store_counts(const job *work, char *out, const int64_t *counts, int64_t n) {
-  const int64_t stride = work->kept.operand[TM_OUT].stride[0];
-  const int64_t multiplicity = work->plan->multiplicity;
-  const bool all = work->plan->op == TM_ALL;
-  if (work->plan->op == TM_COUNT) {
-    for (int64_t i = 0; i < n; i++) {
-      *(tm_i64 *)(out + i * stride) = counts[i] * multiplicity;
-    }
-  } else {
-    for (int64_t i = 0; i < n; i++) {
-      out[i * stride] = (char)((counts[i] > 0) != all);
-    }
-  }
-}
-
-static void store(const job *work, char *out, results from, int64_t n) {
-  const tm_reduction *plan = work->plan;
-  const tm_operand *result = &work->kept.operand[TM_OUT];
-  const int64_t stride = result->stride[0];
-  if (!work->fold) {
-    store_counts(work, out, from.counts, n);
-  } else if (plan->dtype == TM_FLOAT64) {
-    store_reals(plan, out, stride, from, n, TM_FLOAT64, 8);
-  } else if (plan->dtype == TM_FLOAT32) {
-    store_reals(plan, out, stride, from, n, TM_FLOAT32, 4);
-  } else if (tm_is_floating(plan->dtype)) {
-    store_reals(plan, out, stride, from, n, plan->dtype == TM_FLOAT16 ? TM_FLOAT16 : TM_BFLOAT16,
-                2);
-  } else {
-    for (int64_t i = 0; i < n; i++) { // little-endian, so the low bytes of a total come first
-      const uint64_t value =
-          from.counts[i] ? (uint64_t)from.totals[i].integer : plan->empty.words[0];
-      tm_copy_short(out + i * stride, (const char *)&value, tm_min(result->width, sizeof value));
-    }
-  }
-}
-
 // Where a strip is.
 typedef struct {
   int64_t start[TM_OPERANDS];
@@ -314,7 +251,9 @@ static strip find_strip(const job *work, int64_t index) {
 }
 
 static void store_strip(const job *work, const strip *part, results from) {
-  store(work, work->kept.operand[TM_OUT].data + part->start[TM_OUT], from, part->outputs);
+  const tm_operand *out = &work->kept.operand[TM_OUT];
+  tm_store_results(work->plan, out->data + part->start[TM_OUT], out->stride[0], from.states,
+                   from.counts, part->outputs);
 }
 
 static void reduce_tasks(int64_t begin, int64_t end, void *opaque, void *workspace) {
@@ -324,7 +263,7 @@ static void reduce_tasks(int64_t begin, int64_t end, void *opaque, void *workspa
     const int64_t chunk = task / work->strips;
     const strip part = find_strip(work, task - chunk * work->strips);
     const results into = work->chunks == 1
-                             ? (results){room->totals, room->errors, room->counts}
+                             ? (results){{room->fields, LANES}, room->counts}
                              : skip(work->partial, chunk * work->kept.numel + part.first_output);
     const int64_t first = chunk * work->chunk;
     const int64_t last = tm_min(first + work->chunk, work->reduced.numel);
@@ -351,11 +290,8 @@ static void combine_chunks(const job *work) {
     for (int64_t i = 0; i < outputs; i++) {
       into.counts[i] += from.counts[i];
     }
-    if (work->fold) {
-      work->wide_fold->flush(into.totals, into.errors, (const char *)from.totals, outputs);
-      for (int64_t i = 0; i < outputs; i++) {
-        into.errors[i] += from.errors[i];
-      }
+    if (work->loops) {
+      work->loops->combine(into.states, from.states, outputs);
     }
   }
   for (int64_t index = 0; index < work->strips; index++) {
@@ -365,22 +301,23 @@ static void combine_chunks(const job *work) {
 }
 
 static void choose_kernels(job *work) {
-  const tm_reduction *plan = work->plan;
-  const tm_fold fold = plan->op == TM_AMAX   ? TM_FOLD_MAX
-                       : plan->op == TM_AMIN ? TM_FOLD_MIN
-                                             : TM_FOLD_ADD;
-  const bool floating = tm_is_floating(plan->dtype);
-  const tm_lane_type wide = floating ? TM_LANE_DOUBLE : TM_LANE_INTEGER;
-  work->lane_type = floating && plan->dtype != TM_FLOAT64 ? TM_LANE_FLOAT : wide;
-  work->widens = plan->dtype != TM_FLOAT32 && plan->dtype != TM_FLOAT64 && plan->dtype != TM_INT64;
-  work->fold = plan->op < TM_COUNT ? &tm_kernels->reduce->fold[work->lane_type][fold] : NULL;
-  work->wide_fold = &tm_kernels->reduce->fold[wide][fold];
-  work->stops_early = plan->op == TM_ANY || plan->op == TM_ALL;
+  const tm_dtype dtype = work->plan->dtype;
+  const tm_reducer reducer = tm_reducer_of(work->plan->op);
+  work->lane_type = dtype == TM_FLOAT64     ? TM_LANE_DOUBLE
+                    : tm_is_floating(dtype) ? TM_LANE_FLOAT
+                                            : TM_LANE_INTEGER;
+  work->widens = dtype != TM_FLOAT32 && dtype != TM_FLOAT64 && dtype != TM_INT64;
+  work->loops = reducer.state == TM_MASK_ALONE
+                    ? NULL
+                    : &tm_kernels.reduce.state[reducer.state][work->lane_type];
+  work->fold = tm_fold_of(reducer.state);
+  work->stops_early = reducer.traits & TM_STOPS_EARLY;
+  work->counts_clear = reducer.traits & TM_COUNTS_CLEAR;
 }
 
 // Vectorises along the dimension that lies closest in memory, among those that are long enough.
 static void choose_direction(job *work) {
-  const int data = work->fold ? TM_SELF : TM_MASK;
+  const int data = work->loops ? TM_SELF : TM_MASK;
   tm_nest *kept = &work->kept;
   tm_nest *reduced = &work->reduced;
   if (kept->size[0] < SHORT && reduced->size[0] < SHORT) {
@@ -422,11 +359,13 @@ tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan) {
   split(&work);
   if (work.chunks > 1) {
     const int64_t slots = work.chunks * work.kept.numel;
-    tm_wide *memory = context->scratch(context, (size_t)slots * 3 * sizeof *memory);
+    const int fields =
+        tm_fields_of(tm_reducer_of(plan->op).state, tm_arithmetic_of(work.lane_type));
+    tm_wide *memory = context->scratch(context, (size_t)(slots * (1 + fields)) * sizeof *memory);
     if (!memory) {
       return tm_fail(context, TM_CALLBACK_FAILED, "no memory for scratch");
     }
-    work.partial = (results){memory, (double *)(memory + slots), (int64_t *)(memory + 2 * slots)};
+    work.partial = (results){{memory + slots, slots}, (int64_t *)memory};
   }
   const int64_t elements = tm_min(work.kept.numel * work.reduced.numel, INT64_MAX / TM_MAX_WIDTH);
   const int64_t bytes = elements * (1 + work.kept.operand[TM_SELF].width);

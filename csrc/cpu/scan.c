@@ -1,5 +1,5 @@
 // The first pass of a selection: from mask bytes to bits, and to where each tile's rows start.
-#include "../layout.h"
+#include "../plan/layout.h"
 #include "cpu.h"
 
 tm_status tm_cpu_check_mask(tm_context *context, const tm_walk *mask, int64_t numel) {
@@ -33,7 +33,7 @@ static void gather_mask(char *bytes, const tm_walk *mask, int64_t first, int64_t
       part.rows = tm_min((n - done) / part.columns, mask->size[1] - cursor.index[1]);
       part.row_stride = mask->stride[1];
     }
-    tm_kernels->gather(bytes + done, &part);
+    tm_kernels.gather(bytes + done, &part);
     done += part.columns * part.rows;
   }
 }
@@ -41,14 +41,14 @@ static void gather_mask(char *bytes, const tm_walk *mask, int64_t first, int64_t
 int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n,
                      tm_mask_buffers *room) {
   if (tm_walk_is_dense(mask, 1)) {
-    return tm_kernels->select->to_bits(bits, (const uint8_t *)mask->data + first, n);
+    return tm_kernels.select.to_bits(bits, (const uint8_t *)mask->data + first, n);
   }
   const int64_t step = mask->stride[0] > 1 ? TM_GATHER_POSITIONS : TM_BLOCK;
   int64_t count = 0;
   for (int64_t done = 0; done < n; done += step) {
     const int64_t part = tm_min(step, n - done);
     gather_mask(room->gathered, mask, first + done, part);
-    count += tm_kernels->select->to_bits(bits + done / 64, (const uint8_t *)room->gathered, part);
+    count += tm_kernels.select.to_bits(bits + done / 64, (const uint8_t *)room->gathered, part);
   }
   return count;
 }

@@ -1,5 +1,5 @@
 // Selection in layouts that no vector kernel reads: it visits the set bits one by one.
-#include "../layout.h"
+#include "../plan/layout.h"
 #include "select.h"
 
 enum { BAND = 16 };
@@ -7,7 +7,7 @@ enum { BAND = 16 };
 TM_INLINE void move_bytes(direction way, tm_dtype dtype, char *spread, char *packed,
                           int64_t bytes) {
   if (way == ACCUMULATE) {
-    tm_kernels->reduce->add(spread, packed, dtype, bytes);
+    tm_kernels.reduce.add(spread, packed, dtype, bytes);
   } else {
     tm_copy_short(way == COMPRESS ? packed : spread, way == COMPRESS ? spread : packed, bytes);
   }

@@ -1,6 +1,6 @@
 // The second pass of a selection: each tile moves its own rows, to or from where the scan put them.
 #include "select.h"
-#include "../layout.h"
+#include "../plan/layout.h"
 
 enum {
   SHORTEST_VECTOR_RUN = 32,    // below this, lining up a run's bits costs more than it saves
@@ -59,7 +59,7 @@ static void move_by_vector(const job *work, const block *part) {
     char *spread = plan->spread.data + cursor.offset;
     char *packed = plan->packed + row * plan->row_bytes;
     if (work->direction == COMPRESS) {
-      row += tm_kernels->select->compress[width](packed, spread, bits, n, part->stop - row);
+      row += tm_kernels.select.compress[width](packed, spread, bits, n, part->stop - row);
     } else {
       const char *base = spread;
       if (plan->base_kind == TM_BASE_CONTIGUOUS) {
@@ -67,7 +67,7 @@ static void move_by_vector(const job *work, const block *part) {
       } else {
         write_base(plan, cursor.offset, n * plan->row_bytes);
       }
-      row += tm_kernels->select->expand[width](spread, base, packed, bits, n, plan->capacity - row);
+      row += tm_kernels.select.expand[width](spread, base, packed, bits, n, plan->capacity - row);
     }
     tm_cursor_advance(&cursor, n);
     done += n;
@@ -121,7 +121,7 @@ static void move_long_rows(const job *work, const block *part, uint16_t *set) {
       memcpy(to, from, (size_t)(rows * bytes));
     } else {
       const char *later = spread + set[tm_max(k, tm_min(k + lookahead, count - 1))] * row_bytes;
-      tm_kernels->select->copy_and_prefetch(to, from, bytes, later);
+      tm_kernels.select.copy_and_prefetch(to, from, bytes, later);
     }
   }
   write_base_rows(plan, part, passed, part->n);

@@ -2,7 +2,7 @@
 // lies if it is contiguous or uniform there, and is otherwise gathered into a buffer in cache.
 #include "tiles.h"
 
-#include "../layout.h"
+#include "../plan/layout.h"
 
 enum {
   BUFFER_BYTES = 16 * 1024,
@@ -119,7 +119,7 @@ static void run_tile(const tiling *work, const tm_rectangle *parts, buffer *buff
       if (work->nest.numel * parts[i].width >= UNCACHED_BYTES) {
         prefetch_beyond(&parts[i]);
       }
-      tm_kernels->gather(buffers[i].bytes, &parts[i]);
+      tm_kernels.gather(buffers[i].bytes, &parts[i]);
       *holds = parts[i];
     }
     runs[i].data = buffers[i].bytes;

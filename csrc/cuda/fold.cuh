@@ -1,147 +1,185 @@
-// The arithmetic of reductions. There are two kinds: a sum, and a maximum. A minimum is the maximum
-// of mirrored values, mirrored back.
+// How a kernel runs the reducers of reducers.h.
 //
-// A few vectors are folded as terms, in a cheap type. Their result joins a total, in double or
-// int64, so that a long sum loses no more than a short one.
+// A few vectors are folded as terms, in a cheap type. Their result is added to a state, in double
+// or int64, so that a long sum loses no more than a short one.
 #ifndef TORCHMASK_CUDA_FOLD_CUH
 #define TORCHMASK_CUDA_FOLD_CUH
 
+#include "../reducers.h"
 #include "reals.cuh"
-
-#include <math.h>
 
 struct Rule {
   tm_reduce_op op;
   tm_dtype dtype;
   int out_width;
   uint32_t sign_bit; // of an integer dtype narrower than int64; 0 if unsigned
-  int64_t reduced;   // elements for each output
+  bool counts_clear;
+  int64_t reduced; // elements for each output
   int64_t multiplicity;
   Vec empty;
 };
 
-template <class Total> struct alignas(VEC_BYTES) Partial {
-  Total value;
-  int64_t kept;
-};
-
 template <tm_dtype Dtype> struct RealElements {
-  static constexpr bool HAS_VALUES = true;
   static constexpr int WIDTH = WIDTH_OF<Dtype>;
+  static constexpr tm_arithmetic ARITHMETIC = TM_REALS; // a tree of sums needs no compensation
   using Term = Real<Dtype>;
-  using Total = double;
 
   TM_DEVICE Term term(const Vec &element, const Rule & /*rule*/) { return to_real<Dtype>(element); }
+  TM_DEVICE tm_wide widened(Term term) { return tm_real(term); }
 };
 
 template <int Width> struct IntegerElements {
-  static constexpr bool HAS_VALUES = true;
   static constexpr int WIDTH = Width;
+  static constexpr tm_arithmetic ARITHMETIC = TM_INTEGERS;
   using Term = std::conditional_t<(Width < 4), int32_t, int64_t>;
-  using Total = int64_t;
 
   TM_DEVICE Term term(const Vec &element, const Rule &rule) {
     const uint64_t bits =
         Width == 1 && rule.dtype == TM_BOOL ? element.word[0] != 0 : bits_of(element);
     return static_cast<Term>(Width == 8 ? bits : (bits ^ rule.sign_bit) - rule.sign_bit);
   }
+  TM_DEVICE tm_wide widened(Term term) { return tm_integer(term); }
 };
 
-// count, any and all need only the number kept.
-struct NoElements : IntegerElements<1> {
-  static constexpr bool HAS_VALUES = false;
+// A kind of state, in one arithmetic. This one, for a mask alone, has nothing to do.
+template <tm_state_kind Kind, tm_arithmetic In> struct Reducer {
+  static constexpr tm_state_kind KIND = Kind;
+  static constexpr tm_arithmetic ARITHMETIC = In;
+  static constexpr int FIELDS = 0;
+
+  TM_DEVICE void start(tm_state * /*state*/) {}
+  TM_DEVICE void combine(tm_state * /*state*/, const tm_state * /*other*/) {}
 };
 
-TM_DEVICE bool is_sum(const Rule &rule) {
-  return rule.op != TM_AMAX && rule.op != TM_AMIN;
-}
+#define TM_DEFINE_REDUCER(kind, name, fold, fields, compensated)                                   \
+  template <tm_arithmetic In> struct Reducer<kind, In> {                                           \
+    static constexpr tm_state_kind KIND = kind;                                                    \
+    static constexpr tm_arithmetic ARITHMETIC = In;                                                \
+    static constexpr tm_fold FOLD = fold;                                                          \
+    static constexpr int FIELDS = fields;                                                          \
+    TM_DEVICE void start(tm_state *state) { tm_##name##_start(state, In); }                        \
+    TM_DEVICE void add(tm_state *state, tm_wide x) { tm_##name##_add(state, In, x); }              \
+    TM_DEVICE void combine(tm_state *state, const tm_state *other) {                               \
+      tm_##name##_combine(state, In, other);                                                       \
+    }                                                                                              \
+  };
+TM_STATES(TM_DEFINE_REDUCER)
 
-template <class Number> TM_DEVICE Number identity(bool sum) {
-  if constexpr (std::is_floating_point_v<Number>) {
-    return sum ? 0 : -INFINITY;
+template <tm_fold Fold, class Term> TM_DEVICE Term identity() {
+  if constexpr (Fold == TM_FOLD_ADD) {
+    return 0;
+  } else if constexpr (std::is_floating_point_v<Term>) {
+    return Fold == TM_FOLD_MAX ? -INFINITY : INFINITY;
   } else {
-    return sum ? 0 : static_cast<Number>(sizeof(Number) == 4 ? INT32_MIN : INT64_MIN);
+    const auto highest = static_cast<Term>(sizeof(Term) == 4 ? INT32_MAX : INT64_MAX);
+    return Fold == TM_FOLD_MAX ? ~highest : highest;
   }
 }
 
-template <class Number> TM_DEVICE Number join(bool sum, Number a, Number b) {
-  if constexpr (std::is_floating_point_v<Number>) {
-    return sum ? a + b : (b > a || isnan(b) ? b : a);
+// tm_folded, in the type of a term.
+template <tm_fold Fold, class Term> TM_DEVICE Term folded(Term a, Term b) {
+  const bool beats = Fold == TM_FOLD_MAX ? b > a : b < a;
+  if constexpr (std::is_floating_point_v<Term>) {
+    return Fold == TM_FOLD_ADD ? a + b : (beats || isnan(b) ? b : a);
   } else {
-    using Wrapping = std::make_unsigned_t<Number>;
-    const auto wrapped = static_cast<Number>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
-    return sum ? wrapped : (b > a ? b : a);
+    using Wrapping = std::make_unsigned_t<Term>;
+    const auto wrapped = static_cast<Term>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
+    return Fold == TM_FOLD_ADD ? wrapped : (beats ? b : a);
   }
 }
 
-// Reverses the order of values for a minimum. It is its own inverse, and never overflows.
-template <class Number> TM_DEVICE Number mirrored(const Rule &rule, Number value) {
-  if constexpr (std::is_floating_point_v<Number>) {
-    return rule.op == TM_AMIN ? -value : value;
-  } else {
-    return rule.op == TM_AMIN ? ~value : value;
-  }
+// The fields that a state uses and, last, the number kept: what threads and blocks exchange.
+template <class Reducer> struct alignas(Reducer::FIELDS % 2 ? VEC_BYTES : 8) Partial {
+  tm_wide word[Reducer::FIELDS + 1];
+};
+
+template <class Reducer> TM_DEVICE tm_state started() {
+  tm_state state = {};
+  Reducer::start(&state);
+  return state;
 }
 
-template <class Total>
-TM_DEVICE Partial<Total> join(bool sum, const Partial<Total> &a, const Partial<Total> &b) {
-  return {join(sum, a.value, b.value), a.kept + b.kept};
+template <class Reducer>
+TM_DEVICE Partial<Reducer> partial_of(const tm_state &state, int64_t kept) {
+  Partial<Reducer> partial;
+#pragma unroll
+  for (int f = 0; f <= Reducer::FIELDS; f++) {
+    partial.word[f] = f < Reducer::FIELDS ? state.field[f % TM_MOST_FIELDS] : tm_integer(kept);
+  }
+  return partial;
+}
+
+template <class Reducer> TM_DEVICE tm_state state_of(const Partial<Reducer> &partial) {
+  tm_state state = {};
+#pragma unroll
+  for (int f = 0; f < Reducer::FIELDS; f++) {
+    state.field[f] = partial.word[f];
+  }
+  return state;
+}
+
+template <class Reducer> TM_DEVICE int64_t kept_in(const Partial<Reducer> &partial) {
+  return partial.word[Reducer::FIELDS].integer;
+}
+
+template <class Reducer>
+TM_DEVICE Partial<Reducer> join(const Partial<Reducer> &a, const Partial<Reducer> &b) {
+  tm_state state = state_of(a);
+  const tm_state other = state_of(b);
+  Reducer::combine(&state, &other);
+  return partial_of<Reducer>(state, kept_in(a) + kept_in(b));
 }
 
 // For a whole block. Joins the threads whose numbers differ only in the bits from `lowest` up to
 // but not including `end`, always in the same order.
-template <class Total>
-TM_DEVICE Partial<Total> join_team(bool sum, Partial<Total> own, int lowest, int end) {
-  __shared__ Partial<Total> exchange[THREADS];
+template <class Reducer>
+TM_DEVICE Partial<Reducer> join_team(Partial<Reducer> own, int lowest, int end) {
+  __shared__ Partial<Reducer> exchange[THREADS];
 #pragma unroll 1
   for (int distance = lowest; distance < end; distance *= 2) {
-    Partial<Total> other;
+    Partial<Reducer> other;
     if (distance < WARP) {
-      other.value = __shfl_xor_sync(WHOLE_WARP, own.value, distance);
-      other.kept = __shfl_xor_sync(WHOLE_WARP, own.kept, distance);
+#pragma unroll
+      for (int i = 0; i <= Reducer::FIELDS; i++) {
+        other.word[i].integer = __shfl_xor_sync(WHOLE_WARP, own.word[i].integer, distance);
+      }
     } else {
       exchange[thread_in_block()] = own;
       __syncthreads();
       other = exchange[thread_in_block() ^ distance];
       __syncthreads();
     }
-    own = join(sum, own, other);
+    own = join(own, other);
   }
   return own;
 }
 
-TM_DEVICE Vec result_of(const Rule &rule, const Partial<double> &total) {
-  const double value = rule.op == TM_MEAN ? total.value / static_cast<double>(total.kept)
-                                          : mirrored(rule, total.value);
+template <class Reducer> TM_DEVICE Vec result_of(const Rule &rule, const Partial<Reducer> &total) {
+  const int64_t counted = rule.counts_clear ? rule.reduced - kept_in(total) : kept_in(total);
+  if (counted == 0) {
+    return rule.empty;
+  }
+  const tm_state state = state_of(total);
+  const tm_wide value =
+      tm_finish(Reducer::KIND, rule.op, &state, Reducer::ARITHMETIC, {counted, rule.multiplicity});
+  if (Reducer::ARITHMETIC == TM_INTEGERS) {
+    return from_bits(static_cast<uint64_t>(value.integer));
+  }
   switch (rule.dtype) {
   case TM_FLOAT16:
-    return from_real<TM_FLOAT16>(value);
+    return from_real<TM_FLOAT16>(value.real);
   case TM_BFLOAT16:
-    return from_real<TM_BFLOAT16>(value);
+    return from_real<TM_BFLOAT16>(value.real);
   case TM_FLOAT32:
-    return from_real<TM_FLOAT32>(value);
+    return from_real<TM_FLOAT32>(value.real);
   default:
-    return from_real<TM_FLOAT64>(value);
+    return from_real<TM_FLOAT64>(value.real);
   }
 }
 
-// Something is kept.
-TM_DEVICE Vec result_of(const Rule &rule, const Partial<int64_t> &total) {
-  switch (rule.op) {
-  case TM_COUNT:
-    return from_bits(static_cast<uint64_t>(total.kept * rule.multiplicity));
-  case TM_ANY:
-    return from_bits(1);
-  case TM_ALL:
-    return from_bits(total.kept == rule.reduced);
-  default:
-    return from_bits(static_cast<uint64_t>(mirrored(rule, total.value)));
-  }
-}
-
-template <class Total>
-TM_DEVICE void store_result(char *to, const Rule &rule, const Partial<Total> &total) {
-  const Vec result = total.kept == 0 ? rule.empty : result_of(rule, total);
+template <class Reducer>
+TM_DEVICE void store_result(char *to, const Rule &rule, const Partial<Reducer> &total) {
+  const Vec result = result_of(rule, total);
   switch (rule.out_width) {
   case 1:
     return store_element<1>(to, result);

@@ -12,7 +12,7 @@ namespace {
 constexpr int VECTORS = 4;                // that a thread folds at once
 constexpr int64_t BUSY_THREADS = 1 << 18; // enough for a large GPU
 constexpr int64_t SPLIT_FOLDS = 4;        // the least work for a thread that is worth a split
-constexpr int MAX_OUTER_LANES = 8;        // each needs registers for its total
+constexpr int MAX_OUTER_LANES = 8;        // each needs registers for its state
 
 template <class Walk> struct Strided {
   const char *data;
@@ -30,8 +30,6 @@ template <class Walk> struct ReduceArgs {
   Strided<Walk> mask, self;
 };
 
-static_assert(sizeof(Partial<double>) == sizeof(Partial<int64_t>));
-
 // The masks and values of the vectors that a thread folds at once.
 struct Batch {
   Vec keep[VECTORS]; // 0 or 1 in each byte
@@ -42,6 +40,7 @@ template <class Walk> struct Kernels {
   void (*inner)(ReduceArgs<Walk>);
   void (*outer)(ReduceArgs<Walk>);
   void (*finish)(ReduceArgs<Walk>);
+  int64_t partial_bytes;
 };
 
 struct Division {
@@ -60,17 +59,17 @@ TM_SHARED constexpr int outer_lanes(int width) {
   return VEC_BYTES / width < MAX_OUTER_LANES ? VEC_BYTES / width : MAX_OUTER_LANES;
 }
 
-template <class Elements, bool Sum, int Lanes>
+template <class Elements, tm_fold Fold, int Lanes>
 TM_DEVICE void fold_lanes(const Batch &batch, const Rule &rule, typename Elements::Term *terms) {
   using Term = typename Elements::Term;
 #pragma unroll
   for (int lane = 0; lane < Lanes; lane++) {
-    terms[lane] = identity<Term>(Sum);
+    terms[lane] = identity<Fold, Term>();
 #pragma unroll
     for (int k = 0; k < VECTORS; k++) {
       const Term term = Elements::term(lane_of<Elements::WIDTH>(batch.values[k], lane), rule);
       if (lane_of<1>(batch.keep[k], lane).word[0]) {
-        terms[lane] = join(Sum, terms[lane], Sum ? term : mirrored(rule, term));
+        terms[lane] = folded<Fold>(terms[lane], term);
       }
     }
   }
@@ -97,28 +96,29 @@ TM_DEVICE Vec count_lanes(const Batch &batch) {
   return counts;
 }
 
-// Folds a batch into `Totals` totals: one for each lane, or one for all.
-template <class Elements, bool Sum, int Lanes, int Totals>
-TM_DEVICE void fold_values(const Batch &batch, const Rule &rule, typename Elements::Total *totals) {
-  typename Elements::Term terms[Lanes];
-  fold_lanes<Elements, Sum, Lanes>(batch, rule, terms);
+// Adds a batch to `States` states: one for each lane, or one for all.
+template <class Elements, class Reducer, int Lanes, int States>
+TM_DEVICE void add_batch(const Batch &batch, const Rule &rule, tm_state *states) {
+  if constexpr (Reducer::FOLD == TM_NO_FOLD) {
 #pragma unroll
-  for (int lane = Lanes - 1; lane >= Totals; lane--) { // as a tree
-    const int parent = (lane - 1) / 2;
-    terms[parent] = join(Sum, terms[parent], terms[lane]);
-  }
-#pragma unroll
-  for (int lane = 0; lane < Totals; lane++) {
-    totals[lane] = join<typename Elements::Total>(Sum, totals[lane], terms[lane]);
-  }
-}
-
-template <class Elements, int Lanes, int Totals>
-TM_DEVICE void fold(const Batch &batch, const Rule &rule, typename Elements::Total *totals) {
-  if (is_sum(rule)) {
-    fold_values<Elements, true, Lanes, Totals>(batch, rule, totals);
+    for (int i = 0; i < VECTORS * Lanes; i++) {
+      const Vec element = lane_of<Elements::WIDTH>(batch.values[i / Lanes], i % Lanes);
+      if (lane_of<1>(batch.keep[i / Lanes], i % Lanes).word[0]) {
+        Reducer::add(&states[i % States], Elements::widened(Elements::term(element, rule)));
+      }
+    }
   } else {
-    fold_values<Elements, false, Lanes, Totals>(batch, rule, totals);
+    typename Elements::Term terms[Lanes];
+    fold_lanes<Elements, Reducer::FOLD, Lanes>(batch, rule, terms);
+#pragma unroll
+    for (int lane = Lanes - 1; lane >= States; lane--) { // as a tree
+      const int parent = (lane - 1) / 2;
+      terms[parent] = folded<Reducer::FOLD>(terms[parent], terms[lane]);
+    }
+#pragma unroll
+    for (int lane = 0; lane < States; lane++) {
+      Reducer::add(&states[lane], Elements::widened(terms[lane]));
+    }
   }
 }
 
@@ -132,26 +132,26 @@ TM_DEVICE typename Walk::Index first_item_of_block(const ReduceArgs<Walk> &args)
   return typename Walk::Index{blockIdx.x % args.split_blocks} * (THREADS / args.team);
 }
 
-template <class Total, class Walk>
+template <class Reducer, class Walk>
 TM_DEVICE void emit(const ReduceArgs<Walk> &args, typename Walk::Index output,
-                    const Partial<Total> &total) {
+                    const Partial<Reducer> &total) {
   if (args.splits > 1) {
-    auto *partials = static_cast<Partial<Total> *>(args.partials);
+    auto *partials = static_cast<Partial<Reducer> *>(args.partials);
     partials[uint64_t{split_of_block(args)} * args.out_walk.numel + output] = total;
   } else {
     store_result(args.out + offset_of(args.out_walk, output), args.rule, total);
   }
 }
 
-template <class Elements, class Walk>
-TM_DEVICE Partial<typename Elements::Total> fold_inner(const ReduceArgs<Walk> &args,
-                                                       typename Walk::Index output, int member) {
+template <class Elements, class Reducer, class Walk>
+TM_DEVICE Partial<Reducer> fold_inner(const ReduceArgs<Walk> &args, typename Walk::Index output,
+                                      int member) {
   constexpr int LANES = VEC_BYTES / Elements::WIDTH;
-  using Total = typename Elements::Total;
   const char *mask = args.mask.data + offset_of(args.mask.kept, output);
   const char *self = args.self.data + offset_of(args.self.kept, output);
   const auto spacing = static_cast<typename Walk::Index>(args.team) * LANES;
-  Partial<Total> own = {identity<Total>(is_sum(args.rule)), 0};
+  tm_state state = started<Reducer>();
+  int64_t kept = 0;
   for (auto first = (split_of_block(args) * VECTORS * args.team + member) * LANES;
        first < args.mask.reduced.numel; first += VECTORS * spacing * args.splits) {
     Batch batch;
@@ -160,7 +160,7 @@ TM_DEVICE Partial<typename Elements::Total> fold_inner(const ReduceArgs<Walk> &a
       batch.keep[k] = load_lanes<1, LANES>(args.mask.reduced, mask, first + k * spacing);
     }
     settle_masks(batch);
-    if constexpr (Elements::HAS_VALUES) {
+    if constexpr (Reducer::KIND != TM_MASK_ALONE) {
 #pragma unroll
       for (int k = 0; k < VECTORS; k++) {
         batch.values[k] =
@@ -168,31 +168,31 @@ TM_DEVICE Partial<typename Elements::Total> fold_inner(const ReduceArgs<Walk> &a
                 ? load_lanes<Elements::WIDTH>(args.self.reduced, self, first + k * spacing)
                 : Vec{};
       }
-      fold<Elements, LANES, 1>(batch, args.rule, &own.value);
+      add_batch<Elements, Reducer, LANES, 1>(batch, args.rule, &state);
     }
     const Vec counts = count_lanes(batch);
     const uint32_t bytes = counts.word[0] + counts.word[1] + counts.word[2] + counts.word[3];
-    own.kept += (bytes * 0x01010101U) >> 24; // their sum
+    kept += (bytes * 0x01010101U) >> 24; // their sum
   }
-  return own;
+  return partial_of<Reducer>(state, kept);
 }
 
-template <class Elements, class Walk>
+template <class Elements, class Reducer, class Walk>
 TM_KERNEL reduce_inner(const __grid_constant__ ReduceArgs<Walk> args) {
-  using Total = typename Elements::Total;
   const int member = thread_in_block() % args.team;
   const auto output = first_item_of_block(args) + thread_in_block() / args.team;
   const bool exists = output < args.out_walk.numel;
-  const Partial<Total> own = exists ? fold_inner<Elements>(args, output, member) : Partial<Total>{};
-  const Partial<Total> total = join_team(is_sum(args.rule), own, 1, args.team);
+  const Partial<Reducer> own =
+      exists ? fold_inner<Elements, Reducer>(args, output, member) : Partial<Reducer>{};
+  const Partial<Reducer> total = join_team(own, 1, args.team);
   if (exists && member == 0) {
     emit(args, output, total);
   }
 }
 
-template <class Elements, int Lanes, class Walk>
+template <class Elements, class Reducer, int Lanes, class Walk>
 TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index output, int member,
-                          typename Elements::Total *totals, uint32_t *kept) {
+                          tm_state *states, uint32_t *kept) {
   const auto spacing = static_cast<typename Walk::Index>(args.team);
   for (auto first = split_of_block(args) * VECTORS * spacing + member;
        first < args.mask.reduced.numel; first += VECTORS * spacing * args.splits) {
@@ -205,7 +205,7 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
       }
     }
     settle_masks(batch);
-    if constexpr (Elements::HAS_VALUES) {
+    if constexpr (Reducer::KIND != TM_MASK_ALONE) {
 #pragma unroll
       for (int k = 0; k < VECTORS; k++) {
         if (union_of_words(batch.keep[k])) {
@@ -213,7 +213,7 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
           batch.values[k] = load_lanes<Elements::WIDTH, Lanes>(args.self.kept, self, output);
         }
       }
-      fold<Elements, Lanes, Lanes>(batch, args.rule, totals);
+      add_batch<Elements, Reducer, Lanes, Lanes>(batch, args.rule, states);
     }
     const Vec counts = count_lanes(batch);
 #pragma unroll
@@ -223,94 +223,117 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
   }
 }
 
-template <class Elements, class Walk>
+template <class Elements, class Reducer, class Walk>
 TM_KERNEL reduce_outer(const __grid_constant__ ReduceArgs<Walk> args) {
   constexpr int LANES = outer_lanes(Elements::WIDTH);
-  using Total = typename Elements::Total;
   const int columns = THREADS / args.team;
   const int member = thread_in_block() / columns;
   const auto first = (first_item_of_block(args) + thread_in_block() % columns) * LANES;
-  Total totals[LANES];
+  tm_state states[LANES];
   uint32_t kept[LANES] = {};
 #pragma unroll
   for (int lane = 0; lane < LANES; lane++) {
-    totals[lane] = identity<Total>(is_sum(args.rule));
+    states[lane] = started<Reducer>();
   }
   if (first < args.out_walk.numel) {
-    fold_outer<Elements, LANES>(args, first, member, totals, kept);
+    fold_outer<Elements, Reducer, LANES>(args, first, member, states, kept);
   }
 #pragma unroll 1
   for (auto output = first; output < first + LANES; output++) {
-    const Partial<Total> total =
-        join_team<Total>(is_sum(args.rule), {totals[0], kept[0]}, columns, THREADS);
+    const Partial<Reducer> total =
+        join_team(partial_of<Reducer>(states[0], kept[0]), columns, THREADS);
     if (output < args.out_walk.numel && member == 0) {
       emit(args, output, total);
     }
 #pragma unroll
     for (int lane = 1; lane < LANES; lane++) { // keeps them in registers in a rolled loop
-      totals[lane - 1] = totals[lane];
+      states[lane - 1] = states[lane];
       kept[lane - 1] = kept[lane];
     }
   }
 }
 
-template <class Total, class Walk> TM_KERNEL finish(const __grid_constant__ ReduceArgs<Walk> args) {
-  const bool sum = is_sum(args.rule);
-  const auto *partials = static_cast<const Partial<Total> *>(args.partials);
+template <class Reducer, class Walk>
+TM_KERNEL finish(const __grid_constant__ ReduceArgs<Walk> args) {
+  const auto *partials = static_cast<const Partial<Reducer> *>(args.partials);
   const uint64_t outputs = args.out_walk.numel;
   const int member = thread_in_block() % args.team;
   const auto output = first_item_of_block(args) + thread_in_block() / args.team;
-  Partial<Total> own = {identity<Total>(sum), 0};
+  Partial<Reducer> own = partial_of<Reducer>(started<Reducer>(), 0);
   for (int split = member; output < outputs && split < args.splits; split += args.team) {
-    own = join(sum, own, partials[split * outputs + output]);
+    own = join(own, partials[split * outputs + output]);
   }
-  own = join_team(sum, own, 1, args.team);
+  own = join_team(own, 1, args.team);
   if (output < outputs && member == 0) {
     store_result(args.out + offset_of(args.out_walk, output), args.rule, own);
   }
 }
 
-template <class Elements, class Walk> static Kernels<Walk> kernels_of() {
-  return {reduce_inner<Elements, Walk>, reduce_outer<Elements, Walk>,
-          finish<typename Elements::Total, Walk>};
+template <class Elements, tm_state_kind Kind, class Walk> static Kernels<Walk> kernels_of() {
+  using Own = Reducer<Kind, Elements::ARITHMETIC>;
+  return {reduce_inner<Elements, Own, Walk>, reduce_outer<Elements, Own, Walk>, finish<Own, Walk>,
+          sizeof(Partial<Own>)};
 }
 
-template <class Walk> static Kernels<Walk> kernels_for(const tm_reduction &plan) {
-  if (plan.op >= TM_COUNT) {
-    return kernels_of<NoElements, Walk>();
+#define TM_TAKES_INTEGERS_IF(op, state, finish, traits, empty)                                     \
+  || (kind == (state) && ((traits) & TM_TAKES_INTEGERS) != 0)
+
+// So that no kernel is built for elements that never come.
+static constexpr bool takes_integers(tm_state_kind kind) {
+  return false TM_REDUCTIONS(TM_TAKES_INTEGERS_IF); // NOLINT(misc-redundant-expression)
+}
+
+template <tm_state_kind Kind, class Walk>
+static Kernels<Walk> kernels_for(const tm_reduction &plan) {
+  if constexpr (takes_integers(Kind)) {
+    if (!tm_is_floating(plan.dtype)) {
+      const Kernels<Walk> by_width[] = {kernels_of<IntegerElements<1>, Kind, Walk>(),
+                                        kernels_of<IntegerElements<2>, Kind, Walk>(),
+                                        kernels_of<IntegerElements<4>, Kind, Walk>(),
+                                        kernels_of<IntegerElements<8>, Kind, Walk>()};
+      return by_width[width_slot(plan.kept.operand[TM_SELF].width)];
+    }
   }
   switch (plan.dtype) {
   case TM_FLOAT16:
-    return kernels_of<RealElements<TM_FLOAT16>, Walk>();
+    return kernels_of<RealElements<TM_FLOAT16>, Kind, Walk>();
   case TM_BFLOAT16:
-    return kernels_of<RealElements<TM_BFLOAT16>, Walk>();
+    return kernels_of<RealElements<TM_BFLOAT16>, Kind, Walk>();
   case TM_FLOAT32:
-    return kernels_of<RealElements<TM_FLOAT32>, Walk>();
-  case TM_FLOAT64:
-    return kernels_of<RealElements<TM_FLOAT64>, Walk>();
+    return kernels_of<RealElements<TM_FLOAT32>, Kind, Walk>();
   default:
-    const Kernels<Walk> by_width[] = {
-        kernels_of<IntegerElements<1>, Walk>(), kernels_of<IntegerElements<2>, Walk>(),
-        kernels_of<IntegerElements<4>, Walk>(), kernels_of<IntegerElements<8>, Walk>()};
-    return by_width[width_slot(plan.kept.operand[TM_SELF].width)];
+    return kernels_of<RealElements<TM_FLOAT64>, Kind, Walk>();
+  }
+}
+
+#define TM_KERNELS_CASE(kind, ...)                                                                 \
+  case kind:                                                                                       \
+    return kernels_for<kind, Walk>(plan);
+
+template <class Walk> static Kernels<Walk> kernels_for(const tm_reduction &plan) {
+  switch (tm_reducer_of(plan.op).state) {
+    TM_STATES(TM_KERNELS_CASE)
+  default:
+    return kernels_of<IntegerElements<1>, TM_MASK_ALONE, Walk>();
   }
 }
 
 static Rule rule_of(const tm_reduction &plan) {
   const int out_width = plan.kept.operand[TM_OUT].width;
-  const bool is_signed = plan.dtype == TM_INT8 || plan.dtype == TM_INT16 || plan.dtype == TM_INT32;
+  const int width = plan.kept.operand[TM_SELF].width;
   return {plan.op,
           plan.dtype,
           out_width,
-          is_signed ? 1U << (8 * plan.kept.operand[TM_SELF].width - 1) : 0,
+          tm_is_signed_integer(plan.dtype) && width < 8 ? 1U << (8 * width - 1) : 0,
+          (tm_reducer_of(plan.op).traits & TM_COUNTS_CLEAR) != 0,
           plan.reduced.numel,
           plan.multiplicity,
-          plan.op >= TM_COUNT ? Vec{} : repeat_value(plan.empty, out_width)};
+          repeat_value(plan.empty, out_width)};
 }
 
 // The operand whose layout the kernels follow.
 static int leader_of(const tm_reduction &plan) {
-  return plan.op >= TM_COUNT ? int{TM_MASK} : int{TM_SELF};
+  return tm_reducer_of(plan.op).state == TM_MASK_ALONE ? int{TM_MASK} : int{TM_SELF};
 }
 
 static bool is_outer(const tm_reduction &plan, int width) {
@@ -366,7 +389,7 @@ static tm_status launch_reduce(tm_context *context, const tm_reduction &plan, co
     return launch(context, kernel, work.split_blocks, args);
   }
   const int64_t partials = work.splits * plan.kept.numel;
-  TM_TRY(take_scratch(context, partials * int64_t{sizeof(Partial<double>)}, &args.partials));
+  TM_TRY(take_scratch(context, partials * kernels.partial_bytes, &args.partials));
   TM_TRY(launch(context, kernel, work.splits * work.split_blocks, args));
   args.team = team_of(divide_up(work.splits, VECTORS), THREADS);
   args.split_blocks = static_cast<unsigned>(divide_up(plan.kept.numel, THREADS / args.team));

@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include "host.h"
 #include "shapes.h"
 
 #include <ATen/EmptyTensor.h>
@@ -8,45 +9,16 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
-#include <c10/core/InferenceMode.h>
-#include <torch/csrc/stable/c/shim.h>
-
-#include <dlfcn.h>
-
-#include <cstring>
 
 namespace torchmask {
 namespace {
-
-// The stable entry point follows torch.set_num_threads and needs no OpenMP in this library.
-void on_torch_threads(int64_t parts, tm_range_fn body, void *job) {
-  if (torch_parallel_for(0, parts, 1, body, job) != 0) {
-    std::terminate(); // only an exception in `body` fails it, and C throws none
-  }
-}
-
-#ifdef TORCHMASK_WITH_CUDA
-// Looked up at run time, so that one binary loads under CPU-only and CUDA builds of torch alike.
-void *current_cuda_stream(int device) {
-  using Getter = int32_t (*)(int32_t, void **);
-  static const auto getter = [] {
-    void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<Getter>(
-        dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
-  }();
-  void *stream = nullptr;
-  TORCH_CHECK(getter && getter(device, &stream) == 0,
-              "torchmask: cannot get the current CUDA stream from this build of torch");
-  return stream;
-}
-#endif
 
 // Under torch.ops, TORCH_WARN only prints. The package registers a kernel that raises a
 // UserWarning.
 void warn(const std::string &message) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torchmask::_warn", "");
   if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
-    torch::jit::Stack arguments{message};
+    Stack arguments{message};
     op.callBoxedForDispatchKey(c10::DispatchKey::CPU, arguments);
   } else {
     TORCH_WARN(message);
@@ -63,6 +35,8 @@ Tensor without_repeats(Tensor tensor) {
   return tensor;
 }
 
+} // namespace
+
 // Goes by halves where torch's own copy would crash: on 16-byte elements that are not aligned.
 Tensor contiguous_copy(const Tensor &input) {
   if (input.scalar_type() != at::kComplexDouble) {
@@ -71,15 +45,6 @@ Tensor contiguous_copy(const Tensor &input) {
   const Tensor parts = at::view_as_real(input.is_conj() ? input.conj() : input);
   const Tensor copy = at::view_as_complex(parts.clone(at::MemoryFormat::Contiguous));
   return input.is_conj() ? copy.conj_physical_() : copy;
-}
-
-} // namespace
-
-Tensor contiguous(Tensor input) {
-  if (input.is_contiguous()) {
-    return input;
-  }
-  return contiguous_copy(input);
 }
 
 std::string_view public_name(const c10::OperatorHandle &op) {
@@ -99,64 +64,31 @@ void check_strided(const c10::OperatorHandle &op, const Tensor &tensor) {
 }
 
 tm_dtype core_dtype(at::ScalarType dtype) {
-  switch (c10::toRealValueType(dtype)) {
-  case at::kBool:
-    return TM_BOOL;
-  case at::kByte:
-    return TM_UINT8;
-  case at::kUInt16:
-    return TM_UINT16;
-  case at::kUInt32:
-    return TM_UINT32;
-  case at::kUInt64:
-    return TM_UINT64;
-  case at::kChar:
-    return TM_INT8;
-  case at::kShort:
-    return TM_INT16;
-  case at::kInt:
-    return TM_INT32;
-  case at::kLong:
-    return TM_INT64;
-  case at::kHalf:
-    return TM_FLOAT16;
-  case at::kBFloat16:
-    return TM_BFLOAT16;
-  case at::kFloat:
-    return TM_FLOAT32;
-  case at::kDouble:
-    return TM_FLOAT64;
-  default:
-    return TM_OPAQUE;
-  }
+  static constexpr auto TABLE = [] {
+    const std::pair<at::ScalarType, tm_dtype> known[] = {
+        {at::kBool, TM_BOOL},     {at::kByte, TM_UINT8},        {at::kUInt16, TM_UINT16},
+        {at::kUInt32, TM_UINT32}, {at::kUInt64, TM_UINT64},     {at::kChar, TM_INT8},
+        {at::kShort, TM_INT16},   {at::kInt, TM_INT32},         {at::kLong, TM_INT64},
+        {at::kHalf, TM_FLOAT16},  {at::kBFloat16, TM_BFLOAT16}, {at::kFloat, TM_FLOAT32},
+        {at::kDouble, TM_FLOAT64}};
+    std::array<tm_dtype, c10::NumScalarTypes> table{}; // TM_OPAQUE
+    for (const auto &[theirs, ours] : known) {
+      table[static_cast<size_t>(theirs)] = ours;
+    }
+    return table;
+  }();
+  return TABLE[static_cast<size_t>(c10::toRealValueType(dtype))];
 }
 
-tm_view view_of(const Tensor &tensor) {
-  // The const pointer leaves a copy-on-write input shared. Call makes a written self its own.
-  return {const_cast<void *>(tensor.const_data_ptr()),
-          tensor.sizes().data(),
-          tensor.strides().data(),
-          static_cast<int>(tensor.dim()),
-          static_cast<int>(tensor.itemsize()),
-          core_dtype(tensor.scalar_type()),
-          tensor.is_cpu()};
-}
-
-thread_local Workspace::Slots Workspace::spare_;
-
-void *Workspace::take(int threads) {
-  std::swap(own_, spare_); // a call made during this one, by a warning's handler, gets its own
-  if (own_.count < threads) {
-    own_ = {std::unique_ptr<Slot[]>(new Slot[threads]), threads};
-  }
-  return own_.first.get();
-}
-
-Workspace::~Workspace() {
-  if (own_.first) {
-    spare_ = std::move(own_);
-  }
-}
+// The const pointer leaves a copy-on-write input shared. Call makes a written self its own.
+View::View(const Tensor &tensor)
+    : tm_view{const_cast<void *>(tensor.const_data_ptr()),
+              tensor.sizes().data(),
+              tensor.strides().data(),
+              static_cast<int>(tensor.dim()),
+              static_cast<int>(tensor.itemsize()),
+              core_dtype(tensor.scalar_type()),
+              tensor.is_cpu()} {}
 
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): scratch is written before it is read
 Call::Call(const c10::OperatorHandle &op, Arguments arguments)
@@ -167,8 +99,17 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
       device_ = device_.is_cpu() ? argument.toTensor().device() : device_;
     }
   }
+  if (device_.is_cuda()) {
+    public_name(op).copy(name, sizeof name - 1);
+    check(tm_host_use_cuda(this, static_cast<unsigned char>(device_.index())));
+    device_guard_.reset_device(device_);
+  } else if (device_.is_cpu()) {
+    check(tm_host_use_cpu(this, at::get_num_threads()));
+  }
   for (size_t i = 0; i < arguments.size() && !is_meta(); i++) {
-    check_storage(i);
+    if (arguments[i].isTensor() && arguments[i].toTensor().numel() > 0) {
+      check_storage(arguments[i].toTensor(), i);
+    }
   }
   if (in_place_) {
     prepare_to_write(tensor(0));
@@ -179,34 +120,14 @@ Call::Call(const c10::OperatorHandle &op, Arguments arguments)
     call->without_throwing([&] { memory = call->allocate_scratch(bytes); });
     return memory;
   };
-  if (device_.is_cuda()) {
-#ifdef TORCHMASK_WITH_CUDA
-    device_guard_.reset_device(device_);
-    backend = tm_cuda_backend();
-    public_name(op).copy(name, sizeof name - 1);
-    device = static_cast<unsigned char>(device_.index());
-    stream = current_cuda_stream(device);
-#else
-    TORCH_CHECK(false, *this, "torchmask was built without CUDA. Put nvcc on PATH, then rebuild: ",
-                "TORCHMASK_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .");
-#endif
-  } else {
-    backend = tm_cpu_backend();
-    parallel_for = on_torch_threads;
-    threads = at::get_num_threads();
-    workspace = workspace_.take(threads);
-  }
+  provide_rows = [](tm_context *context, tm_packed *packed) {
+    auto *call = static_cast<Call *>(context);
+    return call->without_throwing([&] { call->when_counted(*packed); });
+  };
 }
 
 // A storage can be freed or shrunk under its tensors, as FSDP does.
-void Call::check_storage(size_t index) const {
-  if (!arguments_[index].isTensor()) {
-    return;
-  }
-  const Tensor &tensor = arguments_[index].toTensor();
-  if (tensor.is_meta() || tensor.numel() == 0) {
-    return;
-  }
+void Call::check_storage(const Tensor &tensor, size_t index) const {
   const size_t needed = at::detail::computeStorageNbytes(
       tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
   const size_t held =
@@ -225,17 +146,14 @@ void Call::prepare_to_write(const Tensor &self) {
                   TORCH_GUARD_OR_FALSE(self.sym_numel().sym_gt(0));
     }
   } else if (!self.is_contiguous()) {
-    tm_view layout{};
-    layout.sizes = self.sizes().data();
-    layout.strides = self.strides().data();
-    layout.ndim = static_cast<int>(self.dim());
+    const auto ndim = static_cast<int>(self.dim());
+    const tm_view layout{nullptr, self.sizes().data(), self.strides().data(), ndim, 0, {}, false};
     overlaps = tm_overlaps_itself(&layout);
   }
   TORCH_CHECK(!overlaps, *this, "cannot write to a tensor whose elements share memory (sizes ",
               self.sym_sizes(), ", strides ", self.sym_strides(), "); clone() it first");
   if (!is_meta()) {
     self.mutable_data_ptr(); // ends copy-on-write sharing
-    written_ = view_of(self);
   }
 }
 
@@ -258,6 +176,13 @@ const Tensor &Call::mask(size_t index, bool may_be_on_host) const {
                 "; convert it with .bool()");
   }
   return mask;
+}
+
+const Tensor &Call::boolean(size_t index, bool may_be_on_host) const {
+  const Tensor &given = tensor(index, may_be_on_host);
+  TORCH_CHECK(given.scalar_type() == at::kBool, *this, "expected a bool tensor, but got dtype ",
+              given.scalar_type(), "; convert it with .bool()");
+  return given;
 }
 
 Element Call::element(const at::Scalar &number, at::ScalarType dtype) const {
@@ -290,26 +215,15 @@ Element Call::element(const at::Scalar &number, at::ScalarType dtype) const {
 }
 
 Tensor Call::apart_from_self(const Tensor &input) const {
-  if (!in_place_) {
-    return input;
-  }
-  const tm_view other = view_of(input);
-  if (!tm_may_overlap(&written_, &other) && !input.is_conj() && !input.is_neg()) {
-    return input;
-  }
-  return contiguous_copy(without_repeats(input)).expand(input.sizes());
+  const bool copies = in_place_ && (input.is_conj() || input.is_neg() ||
+                                    tm_may_overlap(View(arguments_[0].toTensor()), View(input)));
+  return copies ? contiguous_copy(without_repeats(input)).expand(input.sizes()) : input;
 }
 
 Tensor Call::stored_like_self(const Tensor &input) const {
-  if (!in_place_) {
-    return input;
-  }
   const Tensor &self = arguments_[0].toTensor();
-  if (!self.is_conj() && !self.is_neg()) {
-    return apart_from_self(input);
-  }
-  const Tensor conjugated = self.is_conj() ? input.conj() : input;
-  return apart_from_self(self.is_neg() ? conjugated._neg_view() : conjugated);
+  const Tensor conjugated = in_place_ && self.is_conj() ? input.conj() : input;
+  return apart_from_self(in_place_ && self.is_neg() ? conjugated._neg_view() : conjugated);
 }
 
 Tensor Call::allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype,
@@ -334,21 +248,13 @@ Tensor Call::allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype,
   return out;
 }
 
-void Call::allocate_when_counted(Tensor &rows, const Tensor &count, c10::SymIntArrayRef sizes,
-                                 at::ScalarType dtype) {
-  deferred_ = {&rows, &count, sizes, dtype};
-  provide_rows = [](tm_context *context, tm_packed *packed) {
-    auto *call = static_cast<Call *>(context);
-    return call->without_throwing([&] { call->allocate_rows(*packed); });
-  };
-}
-
-void Call::allocate_rows(tm_packed &packed) const {
-  packed.rows = device_.is_cpu() ? *packed.count : deferred_.count->item<int64_t>();
-  c10::SymDimVector sizes(deferred_.sizes.begin(), deferred_.sizes.end());
-  sizes[0] = packed.rows;
-  *deferred_.rows = allocate(sizes, deferred_.dtype);
-  packed.data = deferred_.rows->mutable_data_ptr();
+Tensor Call::self_or_broadcast(const Tensor &mask) const {
+  const Tensor &self = arguments_[0].toTensor();
+  if (in_place_) {
+    check_broadcasts_to(*this, mask, self);
+    return self;
+  }
+  return allocate(broadcast(*this, self.sym_sizes(), mask.sym_sizes()), self.scalar_type());
 }
 
 void *Call::allocate_scratch(size_t bytes) {

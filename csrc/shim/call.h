@@ -6,16 +6,13 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
-
-#include <array>
-#include <exception>
-#include <memory>
-#include <string_view>
+#include <c10/util/FunctionRef.h>
 
 namespace torchmask {
 
 using at::Tensor;
 using c10::IValue;
+using Stack = std::vector<IValue>;
 using Arguments = c10::ArrayRef<IValue>;
 
 // The name that users know an operator by: `torchmask::_pack_dynamic` is `pack`.
@@ -26,37 +23,19 @@ void check_strided(const c10::OperatorHandle &op, const Tensor &tensor);
 
 tm_dtype core_dtype(at::ScalarType dtype);
 
-// Valid for as long as `tensor` is.
-tm_view view_of(const Tensor &tensor);
+// Valid for as long as the tensor is. As a pointer, it lets a call take a temporary.
+struct View : tm_view {
+  explicit View(const Tensor &tensor);
+  explicit View(const tm_view &view) : tm_view(view) {}
+  operator const tm_view *() const { return this; }
+};
 
-// `input.contiguous()` at any alignment.
-Tensor contiguous(Tensor input);
+// A contiguous copy, of any alignment.
+Tensor contiguous_copy(const Tensor &input);
 
 // One element in host memory.
 struct Element {
   alignas(16) std::array<char, 16> bytes{};
-};
-
-// The buffers of a CPU call's threads. The calling thread keeps them for its next call.
-class Workspace {
-public:
-  Workspace() = default;
-  Workspace(const Workspace &) = delete;
-  Workspace &operator=(const Workspace &) = delete;
-  ~Workspace();
-
-  void *take(int threads);
-
-private:
-  struct alignas(TM_WORKSPACE_ALIGNMENT) Slot {
-    std::array<char, TM_WORKSPACE_BYTES> bytes;
-  };
-  struct Slots {
-    std::unique_ptr<Slot[]> first;
-    int count = 0;
-  };
-  static thread_local Slots spare_;
-  Slots own_;
 };
 
 class Call : public tm_context {
@@ -75,6 +54,7 @@ public:
   // A tensor argument on the call's device, or on the CPU if `may_be_on_host`.
   const Tensor &tensor(size_t index, bool may_be_on_host = false) const;
   const Tensor &mask(size_t index, bool may_be_on_host = false) const;
+  const Tensor &boolean(size_t index, bool may_be_on_host = false) const;
   Element element(const at::Scalar &number, at::ScalarType dtype) const;
 
   // In place: `input`, or a copy of it that writing to self cannot change.
@@ -86,35 +66,26 @@ public:
   Tensor allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype,
                   c10::SymIntArrayRef strides = {}) const;
 
-  // Has the core allocate `rows` once it knows `count`. The first of `sizes` is then replaced.
-  void allocate_when_counted(Tensor &rows, const Tensor &count, c10::SymIntArrayRef sizes,
-                             at::ScalarType dtype);
+  // In place: self, to which `mask` must broadcast. Otherwise a contiguous tensor for both.
+  Tensor self_or_broadcast(const Tensor &mask) const;
+
+  // Allocates the rows of a selection that has no size, once the core has counted them.
+  c10::function_ref<void(tm_packed &)> when_counted;
 
   void check(tm_status status) const;
 
 private:
-  void check_storage(size_t index) const;
+  void check_storage(const Tensor &tensor, size_t index) const;
   void prepare_to_write(const Tensor &self);
   void *allocate_scratch(size_t bytes);
-  void allocate_rows(tm_packed &packed) const;
   template <typename Body> bool without_throwing(const Body &body) noexcept;
 
   const c10::OperatorHandle &op_;
   Arguments arguments_;
   bool in_place_;
-  tm_view written_{}; // self, in place
   at::Device device_ = at::kCPU;
   c10::OptionalDeviceGuard device_guard_;
-
-  struct Deferred {
-    Tensor *rows = nullptr;
-    const Tensor *count = nullptr;
-    c10::SymIntArrayRef sizes;
-    at::ScalarType dtype = at::kByte;
-  } deferred_;
-
   std::exception_ptr callback_error_;
-  Workspace workspace_;
   c10::SmallVector<Tensor, 2> scratch_;
   size_t small_scratch_used_ = 0;
   alignas(16) std::array<char, 2048> small_scratch_; // spares small CPU calls an allocation

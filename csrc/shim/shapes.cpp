@@ -1,7 +1,5 @@
 #include "shapes.h"
 
-#include <algorithm>
-
 namespace torchmask {
 namespace {
 
@@ -141,36 +139,6 @@ Sizes strides_in_order(c10::SymIntArrayRef sizes, c10::IntArrayRef order) {
     stride *= sizes[d].max(1);
   }
   return strides;
-}
-
-uint64_t reduced_dims(const Call &call, const IValue &dim, int64_t ndim) {
-  TORCH_CHECK(ndim <= 64, call, "at most 64 dimensions, but got ", ndim);
-  if (dim.isNone() || dim.toListRef().empty()) {
-    return ~uint64_t{0};
-  }
-  const int64_t limit = std::max<int64_t>(ndim, 1);
-  uint64_t dims = 0;
-  for (const IValue &entry : dim.toListRef()) {
-    const int64_t d = entry.toInt();
-    TORCH_CHECK(d >= -limit && d < limit, call, "dim ", d, " is out of range for a tensor of ",
-                ndim, " dimensions");
-    const uint64_t bit = uint64_t{1} << (d < 0 ? d + limit : d);
-    TORCH_CHECK(!(dims & bit), call, "dim ", d, " appears more than once");
-    dims |= bit;
-  }
-  return dims;
-}
-
-Sizes reduced_sizes(c10::SymIntArrayRef sizes, uint64_t dims, bool keepdim) {
-  Sizes result;
-  for (size_t d = 0; d < sizes.size(); d++) {
-    if (!(dims >> d & 1)) {
-      result.push_back(sizes[d]);
-    } else if (keepdim) {
-      result.emplace_back(1);
-    }
-  }
-  return result;
 }
 
 } // namespace torchmask

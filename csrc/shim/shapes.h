@@ -25,9 +25,4 @@ Sizes strides_like(c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> inputs);
 // Dense strides with the given dimensions from innermost to outermost.
 Sizes strides_in_order(c10::SymIntArrayRef sizes, c10::IntArrayRef order);
 
-// A bit for each dimension that `dim` names. None, or an empty list, names them all.
-uint64_t reduced_dims(const Call &call, const IValue &dim, int64_t ndim);
-
-Sizes reduced_sizes(c10::SymIntArrayRef sizes, uint64_t dims, bool keepdim);
-
 } // namespace torchmask

@@ -1,15 +1,12 @@
 """Nothing is traced twice without need, and nothing is kept from another version of torchmask."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from catalogue import MEAN, STD, inputs, select
+from support import python
 
 import torchmask
 
@@ -55,33 +52,33 @@ def test_a_float_that_changes_is_followed():
         assert compiled(torch.ones(1, 1, 1), [number], number, scale=number * 3).item() == 2
 
 
-COMPILE = """
+UPGRADE = """
 import threading, torch, torchmask
 from torch._dynamo.utils import counters
+from torchmask import _library
 
 def compile_and_run():
     torch._inductor.config.unsafe_marked_cacheable_functions = {}
     torch.compile(lambda m: torchmask.bool_sum(m))(torch.ones(3, dtype=torch.bool))
     print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"])
 
-thread = threading.Thread(target=compile_and_run)
-thread.start(), thread.join()
+def as_in_a_new_process():
+    torch._dynamo.reset(), counters.clear(), _library.source_digest.cache_clear()
+    thread = threading.Thread(target=compile_and_run)
+    thread.start(), thread.join()
+
+as_in_a_new_process()
+as_in_a_new_process()
+with open("torchmask/_rules/fake.py", "a") as source:
+    source.write("# a correction")
+as_in_a_new_process()
+_library.BUILD_INFO["sources"] = "a corrected kernel"
+as_in_a_new_process()
 """
 
 
-def test_the_compile_caches_notice_an_upgrade(tmp_path):
-    package = Path(shutil.copytree(Path(torchmask.__file__).parent, tmp_path / "torchmask"))
-    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    environment.pop("TORCHINDUCTOR_FORCE_DISABLE_CACHES", None)
-
-    def hits():
-        command = [sys.executable, "-c", COMPILE]
-        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
-
-    assert [hits(), hits()] == [["0", "0"], ["1", "1"]]
-    with (package / "__main__.py").open("a") as source:
-        source.write("# a correction\n")
-    assert hits() == ["0", "0"]
-    record = package / "_build_info.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"sources": "corrected"}))
-    assert hits() == ["0", "0"]
+def test_the_compile_caches_notice_an_upgrade(tmp_path, monkeypatch):
+    shutil.copytree(Path(torchmask.__file__).parent, tmp_path / "torchmask")
+    monkeypatch.delenv("TORCHINDUCTOR_FORCE_DISABLE_CACHES")
+    done = python("-c", UPGRADE, cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    assert done.stdout.splitlines() == ["0 0", "1 1", "0 0", "0 0"], done.stderr

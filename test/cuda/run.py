@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE.parent), str(HERE.parents[1])]
+sys.path[:0] = [str(HERE.parent / "helpers"), str(HERE.parents[1])]
 
 import native  # noqa: E402
 
@@ -53,12 +53,8 @@ def build_extension(runtime):
     sources = [*toolchain.sources("*.cu"), Path("test/cuda/simt/simt.cpp"), STAND_IN / "launch.cpp"]
     command = [*native.EMULATE, *OPTIMISED, toolchain.HIDDEN]
     emulated = toolchain.compile_objects(dict.fromkeys(sources, command), BUILD)
-    real = [ROOT / toolchain.OBJECTS / f"{source}.o" for source in toolchain.sources("*.c")]
-    real += [
-        ROOT / toolchain.OBJECTS / each.with_suffix(".o") for each in toolchain.sources("*.cpp")
-    ]
-    libraries = [f"-L{Path(torch.__file__).parent / 'lib'}", "-lc10", "-ltorch_cpu", runtime]
-    return link(BUILD / "torchmask.so", [*emulated, *real], *libraries)
+    real = native.real_objects([*toolchain.sources("*.c"), *toolchain.sources("*.cpp")])
+    return link(BUILD / "torchmask.so", [*emulated, *real], *native.TORCH, runtime)
 
 
 def stand_in_environment():
@@ -72,6 +68,7 @@ def stand_in_environment():
     print("CUDA is the stand-in: nothing runs on a GPU.", flush=True)
     search = [str(ROOT / STAND_IN), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # each worker would start a stand-in of its own
         "LD_PRELOAD": str(runtime),
         "PYTHONPATH": os.pathsep.join(search),
         "TORCHMASK_STAND_IN": str(build_extension(runtime)),

@@ -1,13 +1,10 @@
 """Each check of capture and streams passes a sound operator, and fails its broken twin."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from catalogue import inputs
 from stream_checks import assert_ordered_on_current_stream, assert_replays_match
+from support import python
 
 import torchmask as tm
 
@@ -43,9 +40,7 @@ def test_a_host_sync_during_capture_fails():
         "from test_broken_operators import *\n"
         "assert_replays_match(waits_for_the_count, stock, inputs)"
     )
-    here = Path(__file__).resolve()
-    prologue = f"import sys; sys.path[:0] = {[str(each) for each in here.parents[:3]]}\n"
-    done = subprocess.run([sys.executable, "-c", prologue + code], capture_output=True, text=True)
+    done = python("-c", code)
     assert done.returncode == 1
     assert "operation not permitted when stream is capturing" in done.stderr, done.stderr
 

@@ -1,14 +1,10 @@
 """What only CUDA has: streams, capture, device asserts and mixed devices."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from catalogue import each_case, inputs
 from stream_checks import assert_ordered_on_current_stream, assert_replays_match, with_gradients
-from support import assert_close, assert_same, outputs, run
+from support import assert_close, assert_same, outputs, python, run
 
 import torchmask as tm
 from bench.measure import capture
@@ -121,9 +117,7 @@ FAULTS = {
 @pytest.mark.parametrize(("fault", "message"), FAULTS.values(), ids=list(FAULTS))
 def test_device_assert(fault, message):
     code = f"{BEFORE_FAULT}\n{fault}\ntorch.cuda.synchronize()"
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
+    done = python("-c", code)
     printed = done.stdout + done.stderr
     assert done.returncode != 0
     for part in ("sound so far", "device-side assert", message):

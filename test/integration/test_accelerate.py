@@ -265,7 +265,7 @@ def test_an_error_that_is_not_about_the_arguments_gets_through(monkeypatch, erro
     def broken(*_):
         raise error
 
-    monkeypatch.setattr(torchmask._masked, "where", broken)
+    monkeypatch.setattr(torchmask._ops.blend, "where", broken)
     with pytest.raises(type(error)) as caught, torchmask.accelerate():
         torch.where(MASK, 1, 0)
     assert caught.value is error

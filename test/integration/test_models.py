@@ -7,7 +7,7 @@ import torch
 
 import torchmask
 
-pytest.importorskip("transformers")
+pytest.importorskip("transformers", reason="needs transformers")
 
 from bench import models
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from catalogue import inputs, select
 from torch.utils._pytree import tree_map
 
 import torchmask as tm
@@ -32,6 +33,7 @@ def in_place(op):
 
 X, M, ROWS = values(2, 4, 5), mask(2, 4), values(8, 5)
 IMAGE, STATISTIC = values(2, 3, 4, 5), values(3)
+# Beyond the catalogue: other ranks, dtypes and empty results.
 CASES = {
     "where": (tm.where, mask(4, 1), X, values(5)),
     "where, 0-dim": (tm.where, mask(), values(2, dtype=torch.half), values(dtype=torch.double)),
@@ -84,6 +86,11 @@ for name in ["sum", "mean", "amax", "amin"]:
     CASES[f"masked_{name}, 0-dim"] = (lambda x, m, op=op: op(x, m, 0, empty=4), values(), mask())
 
 
+for name, case in select(without="syncs").items():
+    makers = (lambda: inputs()[0], lambda: inputs()[1], lambda: inputs()[2])
+    CASES[f"{name}, from the catalogue"] = (case.ours, *makers)
+
+
 def loop(function, in_dims):
     def run(*args):
         results = [
@@ -115,7 +122,10 @@ def test_vmap_equals_a_loop(device, name):
         if expected.requires_grad:
             upstream = torch.randint_like(expected, 4)
             torch.testing.assert_close(
-                *(torch.autograd.grad(each, floats, upstream) for each in (ours, expected)),
+                *(
+                    torch.autograd.grad(each, floats, upstream, materialize_grads=True)
+                    for each in (ours, expected)
+                ),
                 rtol=2e-3 if expected.dtype == torch.half else 1e-5,
                 atol=1e-4,
             )

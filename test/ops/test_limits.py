@@ -1,13 +1,9 @@
 """Memory that is not there: freed storage, sizes that overflow or cannot fit, and small stacks."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from catalogue import CASES, each_case, inputs
-from support import assert_same, twin
+from support import assert_same, python, twin
 
 import torchmask as tm
 
@@ -164,9 +160,6 @@ threading.Thread(target=every_case).start()
 """
 
 
-def test_a_thread_with_a_64_kb_stack(monkeypatch):
-    monkeypatch.setenv("OMP_STACKSIZE", "64K")
-    tests = Path(__file__).resolve().parents[1]
-    code = f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n{ON_A_SMALL_STACK}"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+def test_a_thread_with_a_64_kb_stack():
+    done = python("-c", ON_A_SMALL_STACK, OMP_STACKSIZE="64K")
     assert (done.returncode, done.stdout) == (0, f"{len(CASES)}\n"), done.stderr

@@ -1,0 +1,108 @@
+// Plain C, for any processor. Every other set builds on this one.
+#include "sets.h"
+
+#define VECTOR_BYTES 16
+
+// Select
+
+TM_INLINE uint64_t word_of(const uint8_t *mask) {
+  const uint64_t low7 = UINT64_C(0x7f7f7f7f7f7f7f7f);
+  uint64_t word = 0;
+  for (int at = 0; at < 64; at += 8) {
+    const uint64_t bytes = *(const tm_u64 *)(mask + at);
+    const uint64_t nonzero = (((bytes & low7) + low7) | bytes) & ~low7;
+    // The product gathers the top bit of each byte in the top byte.
+    word |= (nonzero * UINT64_C(0x0002040810204081)) >> 56 << at;
+  }
+  return word;
+}
+
+TM_INLINE int lanes_of(int width) {
+  (void)width;
+  return 1;
+}
+
+TM_INLINE void compress_step(char *packed, const char *spread, unsigned bits, int width) {
+  (void)bits; // a dropped element is overwritten by the next
+  memcpy(packed, spread, (size_t)width);
+}
+
+TM_INLINE void expand_step(char *spread, const char *base, const char *packed, unsigned bits,
+                           int width) {
+  tm_pick(spread, bits, packed, base, width);
+}
+
+// Blend
+
+// All ones in each lane of a 64-bit word whose mask byte is set.
+TM_INLINE uint64_t set_lanes(const uint8_t *mask, int width) {
+  if (width >= 8) {
+    return 0 - (uint64_t)(*mask != 0);
+  }
+  const uint64_t lane = (UINT64_C(1) << 8 * width) - 1;
+  const uint64_t tops = UINT64_MAX / lane << (8 * width - 1);
+  uint64_t bytes = 0;
+  for (int i = 0; i < 8 / width; i++) {
+    bytes |= (uint64_t)mask[i] << 8 * width * i;
+  }
+  return (((((bytes & ~tops) + ~tops) | bytes) & tops) >> (8 * width - 1)) * lane;
+}
+
+TM_INLINE void blend_step(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
+                          int width, bool to_bool) {
+  for (int at = 0; at < VECTOR_BYTES; at += 8) {
+    const uint64_t set = set_lanes(mask + at / width, width);
+    uint64_t word =
+        (*(const tm_u64 *)(if_set + at) & set) | (*(const tm_u64 *)(if_clear + at) & ~set);
+    if (to_bool) {
+      word = set_lanes((const uint8_t *)&word, 1) & UINT64_C(0x0101010101010101);
+    }
+    *(tm_u64 *)(out + at) = word;
+  }
+}
+
+// Reduce
+
+typedef int32_t lane_flags __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t byte_lanes __attribute__((vector_size(VECTOR_BYTES)));
+
+// Each 32-bit part tests its own lane's byte in a copy of all the mask bytes.
+TM_INLINE lane_flags clear_lanes(const uint8_t *mask, int width) {
+  const int32_t all = width == 4 ? *(const tm_i32 *)mask : *(const tm_u16 *)mask;
+  const lane_flags own = width == 4 ? (lane_flags){0xff, 0xff00, 0xff0000, ~0xffffff}
+                                    : (lane_flags){0xff, 0xff, 0xff00, 0xff00};
+  return (own & all) == 0;
+}
+
+TM_INLINE int64_t sum_bytes(byte_lanes vector) {
+  int64_t sum = 0;
+  for (int i = 0; i < VECTOR_BYTES; i++) {
+    sum += vector[i];
+  }
+  return sum;
+}
+
+#define widen_float16(...) 0
+
+// Normalize
+
+// The element loop does everything, in a form that the compiler vectorises.
+#define normalize_vectors(...) 0
+
+#include "../loops/blend.h"
+#include "../loops/gather.h"
+#include "../loops/normalize.h"
+#include "../loops/reduce.h"
+#include "../loops/select.h"
+
+const tm_kernel_set tm_portable = {
+    .name = "portable",
+    .table =
+        {
+            .select = SELECT_KERNELS,
+            .blend = BLEND_KERNELS,
+            .reduce = REDUCE_KERNELS,
+            .normalize = normalizer_for,
+            .gather = gather,
+        },
+};

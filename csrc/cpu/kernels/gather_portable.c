@@ -1,4 +1,0 @@
-#include "../kernels.h"
-
-#define KERNELS tm_gather_portable
-#include "gather_loops.h"

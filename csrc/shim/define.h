@@ -1,0 +1,50 @@
+// Gives an operator its schema, and its kernel for each dispatch key.
+#pragma once
+
+#include "derivative.h"
+
+namespace torch {
+class Library;
+}
+
+namespace torchmask {
+
+// Serves CPU, CUDA and Meta, every overload and the in-place form: it checks, allocates and, unless
+// the call is Meta, runs the C core.
+using Results = std::array<Tensor, 2>; // as many as the schema returns
+using Kernel = Results (*)(Call &);
+
+struct Operator {
+  std::string name; // with any overload, after a dot
+  std::string arguments;
+  Kernel kernel;
+  Derivative derivative;
+  std::string returns = "Tensor";
+};
+
+// A defined operator, for derivatives to call through the dispatcher.
+struct Defined {
+  std::shared_ptr<const c10::OperatorHandle> handle;
+
+  Tensor operator()(Stack arguments) const; // gives the first result
+};
+
+class Definer {
+public:
+  explicit Definer(torch::Library &library) : library_(library) {}
+
+  Defined functional(const Operator &op) const { return define(op, false, {}); }
+  // For results whose size depends on data. Their Meta kernels are in torchmask/_rules/fake.py.
+  Defined dynamic(const Operator &op) const { return define(op, true, {}); }
+  // With a form that writes to its first argument, and lacks the arguments in `out_of_place`.
+  Defined in_place_too(Operator op, const std::string &out_of_place = "") const;
+  // An operator that only calls others.
+  void composite(const Operator &op, std::function<void(Stack *)> body) const;
+
+private:
+  Defined define(const Operator &op, bool is_dynamic, const Defined &functional) const;
+
+  torch::Library &library_;
+};
+
+} // namespace torchmask

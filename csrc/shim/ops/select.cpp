@@ -1,0 +1,211 @@
+// Selections: masked_select, pack and mask_indices, and their inverses.
+#include "families.h"
+
+namespace torchmask {
+namespace {
+
+tm_check parse_check(Call &call, size_t index) {
+  tm_check check = TM_CHECK_AT_MOST;
+  call.check(tm_parse_check(&call, call[index].toStringRef().c_str(), &check));
+  return check;
+}
+
+void check_same_dtype(const Call &call, const Tensor &self, const Tensor &other, const char *name) {
+  TORCH_CHECK(self.scalar_type() == other.scalar_type(), call, "self has dtype ",
+              self.scalar_type(), ", but ", name, " has ", other.scalar_type());
+}
+
+// The sizes of a row of `self`, after `rows`.
+Sizes packed_sizes(const Call &call, const Tensor &self, const Tensor &mask, c10::SymInt rows) {
+  TORCH_CHECK(mask.dim() <= self.dim() &&
+                  same_sizes(mask.sym_sizes(), self.sym_sizes().slice(0, mask.dim())),
+              call, "mask of shape ", mask.sym_sizes(),
+              " must match the leading dimensions of self, of shape ", self.sym_sizes());
+  Sizes sizes{std::move(rows)};
+  sizes.append(self.sym_sizes().begin() + mask.dim(), self.sym_sizes().end());
+  return sizes;
+}
+
+c10::SymInt size_argument(const Call &call, const IValue &size) {
+  if (size.isNone()) {
+    return 0;
+  }
+  c10::SymInt rows = size.toSymInt();
+  TORCH_SYM_CHECK(rows.sym_ge(0), call, "size must not be negative, but is ", rows);
+  return rows;
+}
+
+// Runs a compress into `sizes`, or, unless `sized`, into as many rows as the mask selects.
+template <typename Run>
+Results compress(Call &call, Sizes sizes, bool sized, at::ScalarType dtype, tm_check check,
+                 const Run &run) {
+  Tensor rows = sized ? call.allocate(sizes, dtype) : Tensor();
+  Tensor count = call.allocate({}, at::kLong);
+  if (!call.is_meta()) {
+    tm_packed packed{sized ? rows.mutable_data_ptr() : nullptr,
+                     sized ? rows.size(0) : TM_ROWS_AS_NEEDED, count.mutable_data_ptr<int64_t>(),
+                     check};
+    const auto allocate_rows = [&](tm_packed &counted) {
+      sizes[0] = counted.rows = count.is_cpu() ? *counted.count : count.item<int64_t>();
+      rows = call.allocate(sizes, dtype);
+      counted.data = rows.mutable_data_ptr();
+    };
+    call.when_counted = allocate_rows;
+    call.check(run(&packed));
+  }
+  return {std::move(rows), std::move(count)};
+}
+
+Results masked_select(Call &call) {
+  const Tensor &self = call.tensor(0);
+  const Tensor &mask = call.mask(1);
+  broadcast(call, self.sym_sizes(), mask.sym_sizes());
+  return compress(call, {0}, false, self.scalar_type(), TM_CHECK_AT_MOST, [&](tm_packed *out) {
+    return tm_masked_select(&call, out, View(self), View(mask));
+  });
+}
+
+Results pack(Call &call) {
+  const Tensor &self = call.tensor(0);
+  const Tensor &mask = call.mask(1);
+  const Sizes sizes = packed_sizes(call, self, mask, size_argument(call, call[2]));
+  const at::Scalar number = call[3].toScalar();
+  // The default must suit every dtype, and float8_e8m0fnu has no zero.
+  const bool is_default = call[3].isInt() && number.toLong() == 0;
+  const Element fill = is_default ? Element{} : call.element(number, self.scalar_type());
+  return compress(call, sizes, !call[2].isNone(), self.scalar_type(), parse_check(call, 4),
+                  [&](tm_packed *out) {
+                    return tm_pack(&call, out, View(self), View(mask), fill.bytes.data());
+                  });
+}
+
+Results mask_indices(Call &call) {
+  const Tensor &mask = call.mask(0);
+  return compress(
+      call, {size_argument(call, call[1])}, !call[1].isNone(), at::kLong, parse_check(call, 3),
+      [&](tm_packed *out) { return tm_mask_indices(&call, out, View(mask), call[2].toInt()); });
+}
+
+Tensor packed_side(const Call &call, const Tensor &given) {
+  const Tensor rows = call.stored_like_self(given);
+  return rows.is_contiguous() ? rows : contiguous_copy(rows);
+}
+
+Results masked_scatter(Call &call) {
+  const Tensor &self = call.tensor(0);
+  const Tensor &mask = call.mask(1);
+  check_same_dtype(call, self, call.tensor(2), "source");
+  const Tensor out = call.self_or_broadcast(mask);
+  if (!call.is_meta()) {
+    const Tensor source = packed_side(call, call.tensor(2));
+    const tm_packed packed{View(source).data, source.numel(), nullptr, TM_CHECK_AT_MOST};
+    call.check(
+        tm_masked_scatter(&call, View(out), View(self), View(call.apart_from_self(mask)), &packed));
+  }
+  return {out};
+}
+
+Results unpack(Call &call) {
+  const Tensor &self = call.tensor(0);
+  const Tensor &mask = call.mask(1);
+  const Tensor &rows = call.tensor(2);
+  const bool accumulate = call[3].toBool();
+  const tm_check check = parse_check(call, 4);
+  check_same_dtype(call, self, rows, "rows");
+  TORCH_CHECK(rows.dim() > 0, call, "rows must have at least one dimension");
+  const Sizes sizes = packed_sizes(call, self, mask, rows.sym_size(0));
+  TORCH_CHECK(same_sizes(sizes, rows.sym_sizes()), call, "a row of self has shape ",
+              c10::SymIntArrayRef(sizes).slice(1), ", but a row of rows has ",
+              rows.sym_sizes().slice(1));
+  TORCH_CHECK(!accumulate || core_dtype(self.scalar_type()) != TM_OPAQUE, call,
+              "cannot accumulate in dtype ", self.scalar_type());
+  const Tensor out = call.in_place() ? self : call.allocate(self.sym_sizes(), self.scalar_type());
+  if (!call.is_meta()) {
+    const Tensor source = packed_side(call, rows);
+    const tm_packed packed{View(source).data, source.size(0), nullptr, check};
+    call.check(tm_unpack(&call, View(out), View(self), View(call.apart_from_self(mask)), &packed,
+                         accumulate));
+  }
+  return {out};
+}
+
+Defined pack_op, unpack_op, masked_scatter_op;
+
+Tensor masked_select_gradient(const Tensor &grad, const Shape &self, const Mask &mask) {
+  return masked_scatter_op({self.zeros(), mask, grad});
+}
+
+Tensor source_gradient(const Tensor &grad, const Mask &mask, const Shape &source) {
+  const c10::SymInt size = c10::multiply_integers(source.sizes);
+  return pack_op({grad, mask.expand_symint(grad.sym_sizes()), size, 0, "at_most"})
+      .view_symint(source.sizes);
+}
+
+Tensor pack_gradient(const Tensor &grad, const Shape &self, const Mask &mask) {
+  return unpack_op({self.zeros(), mask, grad, false, "none"});
+}
+
+Tensor unpack_gradient(const Tensor &grad, const Mask &mask, const Shape &rows, bool accumulate,
+                       const std::string &check) {
+  if (accumulate) {
+    return grad;
+  }
+  if (check == "none") { // set positions past the rows kept self
+    return unpack_op({grad, mask, rows.zeros(), false, "none"});
+  }
+  Tensor over_rows = mask;
+  while (over_rows.dim() < grad.dim()) {
+    over_rows = over_rows.unsqueeze(-1);
+  }
+  return keep_clear(grad, over_rows);
+}
+
+Tensor rows_gradient(const Tensor &grad, const Mask &mask, const Shape &rows) {
+  return pack_op({grad, mask, rows.sizes[0], 0, "none"});
+}
+
+// Only a call without a size has a shape that depends on data, so it gets an operator of its own.
+Defined optionally_sized(const Definer &define, Operator op) {
+  op.returns = "(Tensor, Tensor)";
+  const auto named = [&](const std::string &name) {
+    return Operator{name, op.arguments, op.kernel, op.derivative, op.returns};
+  };
+  Defined sized = define.functional(named("_" + op.name));
+  const Defined dynamic = define.dynamic(named("_" + op.name + "_dynamic"));
+  const auto size = sized.handle->schema().argumentIndexWithName("size").value_or(0);
+  define.composite(op, [=](Stack *stack) {
+    const IValue &given = torch::jit::peek(*stack, size, sized.handle->schema().arguments().size());
+    (given.isNone() ? dynamic : sized).handle->callBoxed(stack);
+  });
+  return sized;
+}
+
+} // namespace
+
+void define_selections(const Definer &define) {
+  define.dynamic({"masked_select", "Tensor self, Tensor mask", masked_select,
+                  Derivative::linear().gradient("self", {"self", "mask"}, masked_select_gradient)});
+
+  Operator op{"masked_scatter", "Tensor self, Tensor mask, Tensor source", masked_scatter,
+              Derivative::linear()};
+  op.derivative.gradient("self", {"mask"}, zero_set);
+  op.derivative.gradient("source", {"mask", "source"}, source_gradient);
+  masked_scatter_op = define.in_place_too(op);
+
+  const std::string check = R"(, str check="at_most")";
+  op = {"pack", "Tensor self, Tensor mask, SymInt? size=None, *, Scalar fill=0" + check, pack,
+        Derivative::linear({"fill"}).gradient("self", {"self", "mask"}, pack_gradient)};
+  pack_op = optionally_sized(define, op);
+
+  op = {"unpack", "Tensor self, Tensor mask, Tensor rows, *, bool accumulate=False" + check, unpack,
+        Derivative::linear()};
+  op.derivative.gradient("self", {"mask", "rows", "accumulate", "check"}, unpack_gradient);
+  op.derivative.gradient("rows", {"mask", "rows"}, rows_gradient);
+  unpack_op = define.in_place_too(op);
+
+  op = {"mask_indices", "Tensor mask, SymInt? size=None, *, SymInt fill=-1" + check, mask_indices,
+        Derivative::none()};
+  optionally_sized(define, op);
+}
+
+} // namespace torchmask

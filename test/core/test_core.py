@@ -1,0 +1,62 @@
+"""The C core without torch: every CPU kernel set against the references in test/core."""
+
+import re
+import subprocess
+
+import native
+import pytest
+
+from tools import toolchain
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    objects = native.sanitized_c_objects([*native.c_sources(), native.CPU_TARGET])
+    return native.link(["gcc", *native.SANITIZE], objects, tmp_path_factory.mktemp("core") / "run")
+
+
+@pytest.mark.parametrize("schedule", native.SCHEDULES)
+def test_each_kernel_set_under_sanitizers(sanitized, schedule):
+    assert "portable" in native.kernel_sets()
+    for name in native.kernel_sets():
+        native.assert_passes([sanitized, schedule], TORCHMASK_CPU=name)
+
+
+def test_neon_under_qemu(tmp_path):
+    compiler = "aarch64-linux-gnu-gcc"
+    native.require(compiler, "qemu-aarch64")
+    command = [compiler, "-std=c11", "-O2", "-Werror", *native.FLAGS]
+    objects = native.compile_all("aarch64", command, [*native.c_sources(), native.CPU_TARGET])
+    program = native.link([compiler, "-static"], objects, tmp_path / "run")
+    native.assert_passes(["qemu-aarch64", program, "shuffled"], TORCHMASK_CPU="neon")
+
+
+def test_no_function_keeps_large_buffers_on_the_stack():
+    """A caller's thread may have only 64 KB, and Python and torch take their share."""
+    native.require("gcc")
+    command = ["gcc", "-std=c11", "-O1", "-Werror", "-Wstack-usage=6144", *native.FLAGS]
+    assert native.compile_all("stack", command, native.core_sources())
+
+
+def test_nothing_below_the_entry_points_calls_them():
+    def symbols(path, which):
+        listed = subprocess.check_output(["nm", "--extern-only", which, path], text=True)
+        return {line.split()[-1] for line in listed.splitlines()}
+
+    objects = native.sanitized_c_objects(native.core_sources())
+    layers = ["/csrc/ops.c", "/csrc/plan/(?!layout)", "/csrc/cpu/"]
+    for depth, layer in enumerate(layers):
+        own = [path for path in objects if re.search(layer, path)]
+        defined = {name for path in own for name in symbols(path, "--defined-only")}
+        assert any(name.startswith("tm_") for name in defined)
+        for path in objects:
+            if not re.search("|".join(layers[: depth + 1]), path):
+                assert not symbols(path, "--undefined-only") & defined, path
+
+
+def test_clang_compiles_the_core_without_warnings():
+    native.require("clang")
+    command = ["clang", "-std=c11", "-Werror", "-fsyntax-only", *native.FLAGS]
+    sources = [*native.c_sources(), native.CPU_TARGET]
+    done = subprocess.run([*command, *sources], cwd=toolchain.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

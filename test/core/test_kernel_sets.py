@@ -1,0 +1,47 @@
+"""TORCHMASK_CPU is read once, so each choice gets a process of its own."""
+
+import os
+import platform
+
+import native
+import pytest
+import torch
+from support import python
+
+import torchmask
+
+KERNEL_TOPICS = ["selection", "blend", "bool", "reduce", "normalize", "layouts", "masks"]
+
+
+@pytest.mark.skipif("TORCHMASK_CPU" in os.environ, reason="a kernel set is forced")
+def test_the_default_is_the_best_that_the_cpu_runs():
+    if platform.machine() in ("aarch64", "arm64"):
+        assert torchmask.kernel_set() == "neon"
+    elif torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        assert torchmask.kernel_set() == native.kernel_sets()[0]
+        assert "avx2" in native.kernel_sets()
+    else:
+        pytest.skip("torch itself uses no vector instructions here")
+
+
+def test_every_other_set_that_runs_here_passes_too():
+    code = """
+import os, sys, pytest, torchmask
+assert torchmask.kernel_set() == os.environ["TORCHMASK_CPU"]
+sys.exit(pytest.main(["-q", "-x", "-m", "not cuda", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+    files = [f"test/ops/test_{topic}.py" for topic in KERNEL_TOPICS]
+    others = set(native.kernel_sets()) - {torchmask.kernel_set()}
+    if not others:
+        pytest.skip("this process tests the only one")
+    for name in others:
+        done = python("-c", code, *files, TORCHMASK_CPU=name)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_an_unknown_name_is_an_error():
+    code = "import torch, torchmask; torchmask.bool_not(torch.ones(9).bool())"
+    done = python("-c", code, TORCHMASK_CPU="mmx")
+    assert done.returncode == 1
+    message = done.stderr.strip().splitlines()[-1]
+    assert all(part in message for part in ("RuntimeError", "TORCHMASK_CPU", "mmx", "portable"))

@@ -1,0 +1,125 @@
+"""A reduction with a state of several fields needs only its definition, on the CPU and on CUDA."""
+
+import platform
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import native
+import pytest
+
+from tools.toolchain import ROOT
+
+# Welford's variance, which no fold can express.
+VARIANCE = """
+TM_REDUCER void tm_moments_start(tm_state *s, tm_arithmetic in) {
+  (void)in;
+  s->field[0] = s->field[1] = s->field[2] = tm_real(0);
+}
+TM_REDUCER void tm_moments_combine(tm_state *s, tm_arithmetic in, const tm_state *other) {
+  (void)in;
+  const double count = s->field[0].real + other->field[0].real;
+  const double gap = other->field[1].real - s->field[1].real;
+  const double share = count > 0 ? other->field[0].real / count : 0;
+  s->field[2].real += other->field[2].real + gap * gap * s->field[0].real * share;
+  s->field[1].real += gap * share;
+  s->field[0].real = count;
+}
+TM_REDUCER void tm_moments_add(tm_state *s, tm_arithmetic in, tm_wide x) {
+  const tm_state one = {{tm_real(1), x, tm_real(0), tm_real(0)}};
+  tm_moments_combine(s, in, &one);
+}
+TM_REDUCER tm_wide tm_var_finish(const tm_state *s, tm_arithmetic in, tm_tally tally) {
+  (void)in;
+  return tm_real(s->field[2].real / (double)tally.counted);
+}
+"""
+
+# It takes the place of the harness's main.c, and prints the largest error against two passes.
+PROGRAM = r"""
+#include "harness.h"
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+char case_name[100];
+void fail(const char *format, ...) { puts(format); exit(1); }
+
+int main(void) {
+  const extents shapes[] = {{2, {37, 53}}, {2, {70001, 3}}, {2, {2, 70001}}};
+  double worst = 0;
+  for (int i = 0; i < 12; i++) {
+    const extents *shape = &shapes[i % 3];
+    const int dim = i / 3 % 2;
+    const tm_dtype dtype = i < 6 ? TM_FLOAT32 : TM_FLOAT64;
+    const tensor *x = new_tensor(shape, dtype, dtype_width(dtype), CONTIGUOUS);
+    const tensor *mask = new_tensor(shape, TM_BOOL, 1, CONTIGUOUS);
+    const tensor *out = new_array(shape->size[!dim], dtype, dtype_width(dtype));
+    for (int64_t at = 0; at < numel(shape); at++) {
+      *actual(mask, shape, at) = !one_in(4) || at < shape->size[1] || at % shape->size[1] == 0;
+      write_real(actual(x, shape, at), dtype, *actual(mask, shape, at) ? 1e4 + below(9) : NAN);
+    }
+    SUCCEEDS(tm_masked_reduce(begin_call(), out->view.data, &x->view, &mask->view, 1U << dim,
+                              TM_VAR, NULL));
+    for (int64_t j = 0; j < shape->size[!dim]; j++) {
+      double count = 0, sum = 0, squares = 0;
+      for (int pass = 0; pass < 2; pass++) {
+        for (int64_t k = 0; k < shape->size[dim]; k++) {
+          const int64_t at = dim ? j * shape->size[1] + k : k * shape->size[1] + j;
+          const double value = read_real(actual(x, shape, at), dtype);
+          if (!isnan(value) && pass == 0) count += 1, sum += value;
+          if (!isnan(value) && pass == 1) squares += pow(value - sum / count, 2);
+        }
+      }
+      const double error = fabs(read_real(actual(out, &out->shape, j), dtype) - squares / count);
+      worst = error <= worst ? worst : isnan(error) ? INFINITY : error;
+    }
+  }
+  printf("%g", worst);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("variance")
+    for part in ("csrc", "test/core", "test/cuda/simt"):
+        shutil.copytree(ROOT / part, folder / part)
+    (folder / "test/core/main.c").write_text(PROGRAM)
+
+    def insert(name, marker, text):
+        path = folder / "csrc" / name
+        changed, count = re.subn(marker, lambda found: text + found[0], path.read_text(), count=1)
+        assert count == 1
+        path.write_text(changed)
+
+    insert("torchmask.h", "  TM_SUM,", "TM_VAR,")  # first, so that every other number changes
+    insert("reducers.h", r"X\(TM_STATE_SUM,", "X(TM_STATE_MOMENTS, moments, TM_NO_FOLD, 3, 3) ")
+    insert("reducers.h", r"X\(TM_SUM,", "X(TM_VAR, TM_STATE_MOMENTS, tm_var_finish, 0, NAN) ")
+    insert("reducers.h", "// Sum and mean", VARIANCE)
+    return folder
+
+
+def compile_in(tree, command, sources):
+    def build(source):
+        subprocess.run([*command, "-c", source, "-o", f"{source}.o"], cwd=tree, check=True)
+        return tree / f"{source}.o"
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(build, sources))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is written for x86-64")
+def test_a_variance_runs_on_the_cpu_and_the_emulator(tree):
+    native.require("gcc", "g++")
+    c = ["gcc", "-std=c11", "-Og", *native.FLAGS]
+    harness = [f"test/core/{name}.c" for name in ("main", "fixture", "chance", "numbers")]
+    shared = compile_in(tree, c, [*native.core_sources(), *harness])
+    emulated = [path.relative_to(tree) for path in (*tree.rglob("*.cu"), *tree.rglob("simt/*.cpp"))]
+    for target in (
+        compile_in(tree, c, [native.CPU_TARGET]),
+        compile_in(tree, native.EMULATE, emulated),
+    ):
+        done = native.run([native.link(["g++"], [*shared, *target], tree / "run")])
+        assert done.returncode == 0 and float(done.stdout) < 1e-5, done.stdout

@@ -1,0 +1,137 @@
+"""Each example against the stock idiom that it replaces, eagerly and as one compiled graph."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_close, no_sync, outputs, twin
+from torch.nn import functional
+
+import torchmask
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    return importlib.import_module
+
+
+def results_and_gradients(function, device, args, syncs):
+    args = [twin(arg, device) for arg in args]
+    leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
+    with no_sync(device, unless=syncs):
+        results = outputs(function(*args))
+        loss = sum(each.square().sum() for each in results if each.requires_grad)
+        return results, torch.autograd.grad(loss, leaves) if leaves else ()
+
+
+def assert_replaces(ours, stock, device, *calls):
+    """No call after the first may compile again or wait for the device."""
+    compiled = torch.compile(ours, fullgraph=True)
+    results_and_gradients(compiled, device, calls[0], syncs=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for args in calls:
+            expected = results_and_gradients(stock, "cpu", args, syncs=True)
+            for function in (ours, compiled):
+                assert_close(results_and_gradients(function, device, args, syncs=False), expected)
+
+
+def parameter(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def test_unpad_sequences(device, example):
+    def stock(hidden, mask, weight, _capacity):
+        output = hidden.new_zeros(*mask.shape, len(weight))
+        output[mask] = hidden[mask] @ weight.t()
+        pooled = torch.stack([row[keep].mean(0) for row, keep in zip(output, mask, strict=True)])
+        return output, pooled, functional.pad(mask.sum(1).cumsum(0), (1, 0)).int()
+
+    masks = torch.arange(8) < torch.tensor([[3, 8, 5], [1, 2, 2], [8, 8, 4]])[..., None]
+    calls = [(parameter(3, 8, 6), mask.clone(), parameter(4, 6), 20) for mask in masks]
+    assert_replaces(example("unpad_sequences").encode, stock, device, *calls)
+
+
+def test_mlm_head(device, example):
+    def stock(hidden, labels, weight, _capacity):
+        return functional.cross_entropy((hidden @ weight.t()).flatten(0, 1), labels.flatten())
+
+    def call():
+        labels = torch.randint(50, (4, 32)).masked_fill(torch.rand(4, 32) > 0.15, -100)
+        return parameter(4, 32, 8), labels, parameter(50, 8), 32
+
+    assert_replaces(example("mlm_head").mlm_loss, stock, device, call(), call())
+
+
+def test_filter_boxes(device, example):
+    def stock(boxes, scores, labels, threshold, capacity):
+        keep = scores > threshold
+        spare = capacity - int(keep.sum())  # a negative padding crops
+        return (
+            functional.pad(boxes[keep], (0, 0, 0, spare)),
+            functional.pad(scores[keep], (0, spare)),
+            functional.pad(labels[keep], (0, spare), value=-1),
+            torch.tensor(max(-spare, 0)),
+        )
+
+    def call(passing):
+        scores = (torch.randperm(40) < passing) * 0.5 + torch.rand(40) * 0.4 + 0.05
+        return torch.rand(40, 4), scores, torch.randint(80, (40,)), 0.5, 10
+
+    calls = [call(passing) for passing in (4, 10, 25, 1)]
+    assert_replaces(example("filter_boxes").filter_boxes, stock, device, *calls)
+
+
+def test_fill_border(device, example):
+    def stock(image, grid, fill):
+        warped = functional.grid_sample(image, grid, padding_mode="border", align_corners=False)
+        mask = (grid.abs() > 1).any(-1)[:, None].expand_as(warped)
+        assert mask.any()
+        warped[mask] = fill[:, None, None].expand_as(warped)[mask]
+        return warped
+
+    module = example("fill_border")
+    grids = [module.rotation_grid(degrees, 12, 16).double() for degrees in (30, -50)]
+    calls = [(torch.rand(1, 3, 12, 16).double(), grid, parameter(3)) for grid in grids]
+    assert_replaces(module.warp, stock, device, *calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("unpad_sequences", "cu_seqlens [0, 3, 11, 16]"),
+        ("mlm_head", "204 rows instead of 1024"),
+        ("filter_boxes", "above 0.755: 10 kept, 14 did not fit"),
+        ("fill_border", "corner [1.0, 0.0, 0.0]"),
+    ],
+)
+def test_an_example_runs(example, capsys, name, line):
+    example(name).main()
+    assert line in capsys.readouterr().out
+
+
+def test_the_demo(example, capsys, tmp_path):
+    io = pytest.importorskip("skimage.io")
+    example("demo").main(["--output", str(tmp_path / "new" / "demo.png")])
+    printed = capsys.readouterr().out
+    assert f"kernel set: {torchmask.kernel_set()}" in printed
+    assert printed.count(" ms") == 10
+
+    picture = torch.from_numpy(io.imread(tmp_path / "new" / "demo.png")).int()
+    before, after = picture[8:-8, 8:520], picture[8:-8, 528:-8]
+    changed = (before != after).any(-1)
+    assert 0.1 < changed.float().mean() < 0.4
+    red, green, blue = (after - before)[changed].t()
+    assert (red < 0).all()
+    assert (green == 0).all()
+    assert (blue > 0).all()
+
+
+def test_the_demo_stops_at_a_wrong_result(example, monkeypatch, tmp_path):
+    pytest.importorskip("skimage")
+    demo = example("demo")
+    monkeypatch.setattr(torch, "compile", lambda function, **_options: function)
+    monkeypatch.setattr(demo.OURS, "normalize", lambda photo: demo.our_normalize(photo) + 1e-6)
+    with pytest.raises(AssertionError, match="not equal"):
+        demo.main(["--output", str(tmp_path / "demo.png")])

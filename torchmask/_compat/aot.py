@@ -1,0 +1,53 @@
+"""Ahead-of-time tracing, by AOT autograd and by export."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    disable_functional_mode,
+)
+from torch.fx import Node
+
+
+def is_making_a_package() -> bool:
+    """Whether AOTInductor is compiling."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
+
+
+def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bool = False) -> None:
+    """Replaces `op` in compiled graphs, unless `decompose` returns NotImplemented.
+
+    `decompose` first gets a function that calls an operator without replacing it. Unlike
+    inductor's own table, this route sees in-place operators and needs no import of inductor.
+    """
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        def opaque(other: Any, *arguments: Any, **options: Any) -> Any:
+            with disable_functional_mode():
+                return mode.__torch_dispatch__(other, types, arguments, options)
+
+        compiling = in_export or not mode.export or is_making_a_package()
+        if compiling and all(kind is FunctionalTensor for kind in types):
+            with mode:
+                result = decompose(opaque, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return mode.__torch_dispatch__(func, types, args, kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def producer_of(tensor: Any) -> Node | None:
+    """Inside a decomposition, the node that made `tensor`, if a graph is being recorded."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(tensor, FunctionalTensor):
+        return None
+    slot = get_proxy_slot(torch._from_functional_tensor(tensor.elem), mode.tracer, None)
+    return slot.proxy.node if slot else None

@@ -1,0 +1,57 @@
+"""Inductor's settings, caches and passes."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from torchmask._compat.imports import when_imported
+
+
+def makes_cuda_graphs() -> bool:
+    """Whether inductor will capture what is being traced, as mode="reduce-overhead" asks."""
+    config = sys.modules.get("torch._inductor.config")
+    return config is not None and config.triton.cudagraphs
+
+
+def add_to_cache_keys(digest: Callable[[], str]) -> None:
+    """Makes `digest()` part of the keys of inductor's and AOT autograd's caches.
+
+    The settings meant for this belong to one thread, and a user who assigns them would drop it.
+    """
+
+    def extend(codecache: Any) -> None:
+        describe = codecache.FxGraphHashDetails.__init__
+
+        @functools.wraps(describe)
+        def describe_with_digest(details: Any, *args: Any, **kwargs: Any) -> None:
+            describe(details, *args, **kwargs)
+            details.torchmask = digest()
+
+        codecache.FxGraphHashDetails.__init__ = describe_with_digest
+
+    when_imported("torch._inductor.codecache", extend)
+
+
+def offer_in_place_forms(
+    forms: list[tuple[Any, Any, Any]], is_safe: Callable[[Node], bool]
+) -> None:
+    """Lets inductor's last pass, which sees every reader of a tensor, write in place.
+
+    Each form is an operator, its in-place twin, and the writer behind that, which returns nothing.
+    """
+
+    def offer(reinplace: Any) -> None:
+        from torch._inductor import lowering
+
+        def lower(writer: Any, self: Any, *args: Any, **options: Any) -> Any:
+            lowering.fallback_handler(writer, add_to_fallback_set=False)(self, *args, **options)
+            return self
+
+        for op, in_place, writer in forms:
+            reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_safe)
+            lowering.lowerings[in_place] = functools.partial(lower, writer)
+
+    when_imported("torch._inductor.fx_passes.reinplace", offer)

@@ -1,0 +1,131 @@
+"""Questions about a graph that dynamo captured. Where the answer is unknown, it is the safe one."""
+
+import operator
+from collections.abc import Iterable
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torchmask._compat import dynamo, fake
+from torchmask._compat.dynamo import example_of
+from torchmask._library import has_kernels
+
+_ASSERTS = (dynamo.SIZE_ASSERT, dynamo.assert_on_device)
+_MASK_OPERATORS = [
+    getattr(operator, name)
+    for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
+]
+_MASK_FUNCTIONS = ("bool", "isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or")
+_RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
+
+
+def tensor_of(argument: Any) -> Any:
+    """The traced value of a plain tensor on a device that torchmask serves, or else None."""
+    value = example_of(argument)
+    if not (fake.is_plain_example(value) and has_kernels(value)):
+        return None
+    # A traced value has only its last shape.
+    return None if any(name_of(user) in _RESHAPING for user in argument.users) else value
+
+
+def name_of(node: Any) -> str | None:
+    """The name of the tensor method, or of the native function in `torch`, that a node calls."""
+    if not isinstance(node, Node):
+        return None
+    if node.op == "call_method":
+        return str(node.target)
+    name = getattr(node.target, "__name__", "")
+    return (
+        name if node.op == "call_function" and getattr(torch, name, None) is node.target else None
+    )
+
+
+def arguments_of(node: Node, *names: str) -> list[Any] | None:
+    """A call's arguments in the order of `names`, None where absent. None if it has others."""
+    rest = names[len(node.args) :]
+    if len(node.args) > len(names) or not set(node.kwargs) <= set(rest):
+        return None
+    return [*node.args, *(node.kwargs.get(name) for name in rest)]
+
+
+def is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
+
+
+def broadcasts_to(shape: Any, target: Any) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(
+        is_one(size) or statically_known_true(size == other) for size, other in pairs
+    )
+
+
+def is_writable(self: Tensor, *others: Tensor) -> bool:
+    """Whether the elements of `self` are apart from each other and from `others`."""
+    dims = list(zip(self.stride(), self.shape, strict=True))
+    reach = 0
+    while dims := [dim for dim in dims if not is_one(dim[1])]:
+        # The next stride must step past everything that the smaller ones reach.
+        for index, (stride, size) in enumerate(dims):
+            if all(statically_known_true(stride <= other) for other, _ in dims):
+                if not statically_known_true(stride > reach):
+                    return False
+                reach += stride * (size - 1)
+                del dims[index]
+                break
+        else:
+            return False
+    return not any(fake.share_storage(self, other) for other in others)
+
+
+def _may_write(node: Node) -> list[Any]:
+    """The arguments that a call could change."""
+    name = getattr(node.target, "__name__", str(node.target))
+    if getattr(operator, name, None) is node.target:
+        in_place = name == "setitem" or (name.startswith("i") and name != "invert")
+        return [node.args[0]] if in_place else []
+    writes = dynamo.mutates(node.target)
+    if writes is None:
+        is_native = node.op == "call_method" or isinstance(node.target, BuiltinFunctionType)
+        # Batch and instance norms update their statistics, and fake quantization its observer.
+        marked = name.endswith("_") or "out" in node.kwargs or "_norm" in name or "quant" in name
+        writes = marked or not is_native
+    return node.all_input_nodes if writes else []
+
+
+def unchanged_between(first: Node, last: Node, watched: Iterable[Node]) -> bool:
+    """Whether `last` sees the same tensors, grad mode and autocast mode that `first` did."""
+    tensors = [value for value in map(example_of, watched) if isinstance(value, Tensor)]
+
+    def may_alias(value: Any) -> bool:
+        if isinstance(value, (tuple, list)):
+            return any(map(may_alias, value))
+        if fake.is_plain_example(value):
+            return any(fake.share_storage(value, each) for each in tensors)
+        return isinstance(value, Tensor)
+
+    node = first.next
+    while node is not last:
+        if node.op.startswith("call") and node.target not in _ASSERTS:
+            is_effect = example_of(node) is None and node.target is not operator.setitem
+            if is_effect or any(may_alias(example_of(each)) for each in _may_write(node)):
+                return False
+        node = node.next
+    return True
+
+
+def same_value(a: Any, b: Any, at: Node) -> bool:
+    """Whether two arguments are equal when `at` runs, as the masks of `y[~m] = z[~m]` are."""
+    if a is b or not (isinstance(a, Node) and isinstance(b, Node)):
+        return a is b or (type(a) is type(b) and a == b)
+    return (
+        a.target == b.target
+        and (name_of(a) in _MASK_FUNCTIONS or a.target in _MASK_OPERATORS)
+        and not (a.kwargs or b.kwargs)
+        and len(a.args) == len(b.args)
+        and all(same_value(x, y, at) for x, y in zip(a.args, b.args, strict=True))
+        and all(unchanged_between(each, at, [each, *each.all_input_nodes]) for each in (a, b))
+    )

@@ -1,0 +1,1 @@
+"""The typed functions, a file for each family."""
