@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import torchmask
-from bench import fusion, models, report, sweep, targets
+from bench import compiled, fusion, models, report, sweep, targets
 from bench.measure import OURS, STOCK, Case, measure, peak_scratch
 
 # "fresh" must come first: once memory is kept warm, no allocation is fresh again.
@@ -30,6 +30,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "reductions": sweep.reductions,
     "bool": sweep.bool_algebra,
     "fusion": fusion.cases,
+    "compile": compiled.cases,
     "models": models.cases,
 }
 

@@ -4,8 +4,6 @@
 // them, but never change one.
 #include "shim/ops/families.h"
 
-#include <torch/library.h>
-
 namespace torchmask {
 
 static std::string kernel_set() {

@@ -4,7 +4,7 @@ import sys
 
 from torchmask import _rules  # noqa: F401  (it registers them)
 from torchmask._accelerate import accelerate
-from torchmask._compile import compile
+from torchmask._compile import Report, compile, explain
 from torchmask._library import kernel_set
 from torchmask._normalize import Normalize, normalize, normalize_
 from torchmask._ops.blend import masked_fill, masked_fill_, where
@@ -38,6 +38,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Normalize",
+    "Report",
     "accelerate",
     "bool_add",
     "bool_all",
@@ -48,6 +49,7 @@ __all__ = [
     "bool_not",
     "bool_sum",
     "compile",
+    "explain",
     "kernel_set",
     "mask_indices",
     "masked_amax",

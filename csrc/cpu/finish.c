@@ -28,6 +28,11 @@ TM_INLINE void store_as(char *restrict out, outputs all, tm_reduce_op op, tm_dty
                       : dtype == TM_FLOAT16 ? tm_to_float16(narrow)
                                             : tm_to_bfloat16(narrow);
     }
+    if (kind == TM_MASK_ALONE) { // a choice between integers, which needs no branch as it is
+      value.integer = all.counts[i] ? value.integer : (int64_t)empty.words[0];
+      memcpy(out + i * all.stride, &value, (size_t)width);
+      continue;
+    }
     tm_pick(out + i * all.stride, all.counts[i] != 0, (const char *)&value, (const char *)&empty,
             width);
   }

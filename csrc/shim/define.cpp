@@ -1,7 +1,5 @@
 #include "define.h"
 
-#include <torch/library.h>
-
 namespace torchmask {
 namespace {
 

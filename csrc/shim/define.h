@@ -3,9 +3,7 @@
 
 #include "derivative.h"
 
-namespace torch {
-class Library;
-}
+#include <torch/library.h>
 
 namespace torchmask {
 

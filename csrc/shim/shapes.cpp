@@ -62,8 +62,7 @@ void check_size_fits(const Call &call, c10::SymIntArrayRef sizes, size_t width) 
 }
 
 Sizes broadcast(const Call &call, c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
-  const auto longer = a.size() >= b.size() ? a : b;
-  const auto shorter = a.size() >= b.size() ? b : a;
+  const auto [longer, shorter] = a.size() >= b.size() ? std::pair(a, b) : std::pair(b, a);
   Sizes sizes(longer.begin(), longer.end());
   const size_t lead = longer.size() - shorter.size();
   for (size_t d = lead; d < sizes.size(); d++) {

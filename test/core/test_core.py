@@ -34,7 +34,7 @@ def test_neon_under_qemu(tmp_path):
 def test_no_function_keeps_large_buffers_on_the_stack():
     """A caller's thread may have only 64 KB, and Python and torch take their share."""
     native.require("gcc")
-    command = ["gcc", "-std=c11", "-O1", "-Werror", "-Wstack-usage=6144", *native.FLAGS]
+    command = ["gcc", "-std=c11", "-O1", "-Werror=stack-usage=6144", *native.FLAGS]
     assert native.compile_all("stack", command, native.core_sources())
 
 

@@ -41,10 +41,6 @@ PROGRAM = r"""
 #include "harness.h"
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
-
-char case_name[100];
-void fail(const char *format, ...) { puts(format); exit(1); }
 
 int main(void) {
   const extents shapes[] = {{2, {37, 53}}, {2, {70001, 3}}, {2, {2, 70001}}};

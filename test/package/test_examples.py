@@ -1,6 +1,7 @@
 """Each example against the stock idiom that it replaces, eagerly and as one compiled graph."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,17 @@ def test_fill_border(device, example):
     grids = [module.rotation_grid(degrees, 12, 16).double() for degrees in (30, -50)]
     calls = [(torch.rand(1, 3, 12, 16).double(), grid, parameter(3)) for grid in grids]
     assert_replaces(module.warp, stock, device, *calls)
+
+
+def test_train_depth(example, capsys):
+    module = example("train_depth")
+    expected = module.train(module.depth_loss, steps=100)
+    assert expected[-1] < expected[0] / 10
+    module.main()
+    verdict, *_, summary = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("static")
+    losses = [float(each) for each in re.findall(r"\d\.\d+", summary)]
+    assert losses == pytest.approx([expected[0], expected[-1]], abs=0.002)
 
 
 @pytest.mark.parametrize(

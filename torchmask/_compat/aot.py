@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch._subclasses.functional_tensor import (
     FunctionalTensor,
     FunctionalTensorMode,
@@ -51,3 +52,15 @@ def producer_of(tensor: Any) -> Node | None:
         return None
     slot = get_proxy_slot(torch._from_functional_tensor(tensor.elem), mode.tracer, None)
     return slot.proxy.node if slot else None
+
+
+def forbid_recomputing(node: Node) -> None:
+    """Backward may keep the value of `node`, but not compute it again from what it was made of."""
+    node.meta.setdefault("recompute", torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE)
+
+
+def forbid_saving(node: Node) -> None:
+    """Backward computes `node` again. Inside a checkpoint, that has its own say."""
+    if "recompute" not in node.meta:
+        node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE
+        node.meta["ac_graph_id"] = 2**31  # a value is saved for a checkpoint with a higher one

@@ -1,6 +1,5 @@
 """Dynamo's backends and settings, and the values in its graphs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,24 +36,6 @@ def resolve_backend(backend: Any, mode: str | None, options: Any) -> Callable[..
     if backend == "inductor":
         return torch._TorchCompileInductorWrapper(mode, options, None)
     return torch._TorchCompileWrapper(backend, mode, options, None)
-
-
-def capturing_selections(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `x[mask]` from breaking the graph, for the length of each call of `compiled`."""
-    config = torch._dynamo.config
-
-    @functools.wraps(compiled)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Older releases share the flag between threads, where config.patch could leave it set.
-        if torch.compiler.is_dynamo_compiling() or config.capture_dynamic_output_shape_ops:
-            return compiled(*args, **kwargs)
-        config.capture_dynamic_output_shape_ops = True
-        try:
-            return compiled(*args, **kwargs)
-        finally:
-            config.capture_dynamic_output_shape_ops = False
-
-    return call
 
 
 def example_of(argument: Any) -> Any:

@@ -16,6 +16,12 @@ def makes_cuda_graphs() -> bool:
     return config is not None and config.triton.cudagraphs
 
 
+def forget_cuda_graphs() -> None:
+    """What torch.compiler.reset() does only if inductor is the outermost backend."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
 def add_to_cache_keys(digest: Callable[[], str]) -> None:
     """Makes `digest()` part of the keys of inductor's and AOT autograd's caches.
 

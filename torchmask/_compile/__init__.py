@@ -1,53 +1,132 @@
-"""`torchmask.compile`, and the backend that torch.compile knows as "torchmask"."""
+"""`torchmask.compile` and `explain`, and the backend that torch.compile knows as "torchmask".
+
+The modules that do the work import sympy and inductor, which is slow, so they are loaded on use.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from torchmask._compat import dynamo, inductor
+from torchmask._compat import dynamo, frames, inductor
 from torchmask._compile import fusion, in_place  # noqa: F401  (they register rules)
+from torchmask._compile.report import Journal, Report
 from torchmask._library import source_digest
 
 
 @dataclass(unsafe_hash=True)  # not frozen, since dynamo sets an attribute on a backend
 class Backend:
-    """Rewrites masked indexing, then hands the graph to another backend."""
+    """Gives masked code fixed shapes, then hands the graph to another backend."""
 
     then: str | Callable[..., Any] = "inductor"
+    static: bool = False
+    capacity: int | float | None = None
+    explains: bool = False
+    kind_of_capacity: type = field(init=False, default=type(None))  # since 1 == 1.0
+    journal: Journal = field(default_factory=Journal, compare=False)
 
     __name__ = "torchmask"
+
+    def __post_init__(self) -> None:
+        self.kind_of_capacity = type(self.capacity)
+
+    @property
+    def pads(self) -> bool:
+        return self.then in ("inductor", "aot_eager")
 
     def __call__(
         self, module: GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
     ) -> Any:
-        from torchmask._compile.rewrite import rewrite  # it imports sympy, which is slow
+        from torchmask._compile.stages import compile_graph
 
-        for each in module.modules():  # the body of a checkpoint is a graph of its own
-            if isinstance(each, GraphModule):
-                rewrite(each)
-        return dynamo.resolve_backend(self.then, mode, options)(module, inputs)
+        return compile_graph(self, module, inputs, mode, options)
+
+    def reset(self) -> None:
+        """torch.compiler.reset() calls this."""
+        self.journal = Journal()
+        inductor.forget_cuda_graphs()
+
+    def __reduce__(self) -> Any:
+        return Backend, (self.then, self.static, self.capacity)
+
+
+def _steering_for(backend: Any) -> Any:
+    if not isinstance(backend, Backend):
+        return None
+    from torchmask._compile.attempt import Attempt
+
+    return Attempt(backend.journal, backend.static, backend.pads, backend.explains)
 
 
 backend = Backend()
 dynamo.name_backend("torchmask", "torchmask._compile:backend")
+frames.steer_traces(_steering_for)
 inductor.add_to_cache_keys(source_digest)
 
 
-def compile(fn_or_module: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """`torch.compile`, with masked indexing rewritten into operators of fixed shape.
+def _backend_for(options: dict[str, Any], static: bool, capacity: Any, explains: bool) -> Backend:
+    then = options.pop("backend", None) or "inductor"
+    then = "inductor" if then == "torchmask" else then
+    made = Backend(then, static, capacity, explains)
+    if isinstance(capacity, bool) or not isinstance(capacity, (int, float, type(None))):
+        raise TypeError(f"capacity must be an int or a float, but is {type(capacity).__name__}")
+    if capacity is not None and not (
+        capacity >= 1 if isinstance(capacity, int) else 0 < capacity <= 1
+    ):
+        raise ValueError(
+            f"capacity must be a positive int, or a share above 0 and up to 1, but is {capacity}"
+        )
+    if capacity is not None and not made.pads:
+        raise ValueError('capacity needs backend="inductor" or "aot_eager"')
+    dynamo.resolve_backend(then, options.get("mode"), options.get("options"))  # for its errors
+    return made
 
-    `y[m] = z[m]`, `y[m] = rows`, `y[m] += v`, `masked_scatter` and the `sum`, `mean`, `amax` and
-    `amin` of `x[m]` then need no host sync, forward or backward. Whatever cannot be proved
-    equivalent is left alone. The options are those of `torch.compile`.
+
+def compile(
+    fn_or_module: Callable[..., Any] | None = None,
+    *,
+    static: bool = False,
+    capacity: int | float | None = None,
+    **options: Any,
+) -> Any:
+    """`torch.compile`, with fixed shapes for `x[mask]` and whatever is computed from it.
+
+    By default that is done where it is proved equal and is cheap, and the rest behaves as under
+    `torch.compile`. `static=True` gives one graph with no host sync whatever that costs, or raises
+    RuntimeError. `capacity`, a number of rows or a share of the mask's size, packs each selection
+    into that many; a larger count is an error. The other options are those of `torch.compile`.
     """
     if fn_or_module is None:
-        return lambda decorated: compile(decorated, **options)
-    then = options.pop("backend", "inductor")
-    compiled: Any = torch.compile(fn_or_module, backend=Backend(then), **options)
-    if isinstance(compiled, torch.nn.Module):
-        compiled.forward = dynamo.capturing_selections(compiled.forward)
-        return compiled
-    return dynamo.capturing_selections(compiled)
+        return lambda decorated: compile(decorated, static=static, capacity=capacity, **options)
+    own = _backend_for(options, static, capacity, explains=False)
+    if static:
+        options["fullgraph"] = True
+    return torch.compile(fn_or_module, backend=own, **options)
+
+
+def explain(
+    fn_or_module: Callable[..., Any],
+    *,
+    static: bool = False,
+    capacity: int | float | None = None,
+    **options: Any,
+) -> Callable[..., Report]:
+    """A function that runs `fn_or_module` once and reports what `compile` would make of it.
+
+    Like dynamo's own `explain`, it calls `torch.compiler.reset()` before and after.
+    """
+    own = _backend_for(options, static, capacity, explains=True)
+    options["fullgraph"] = False
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        torch.compiler.reset()
+        own.journal = journal = Journal()
+        try:
+            torch.compile(fn_or_module, backend=own, **options)(*args, **kwargs)
+        finally:
+            torch.compiler.reset()
+        return journal.report()
+
+    return run

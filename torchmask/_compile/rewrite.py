@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from torchmask._compat import dynamo, fake
+from torchmask._compat import aot, dynamo, fake, symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.graph import (
     arguments_of,
@@ -21,6 +21,7 @@ from torchmask._compile.graph import (
     tensor_of,
     unchanged_between,
 )
+from torchmask._compile.hazards import first_counts
 from torchmask._library import ops
 from torchmask._ops import blend, select
 from torchmask._types import COMMON_DTYPES
@@ -55,6 +56,9 @@ def reduce_kept(self: Tensor, mask: Tensor, name: str, dims: list[int], dtype: A
         dynamo.assert_on_device(ops.bool_any.default(mask), message)
     # Autocast and dtype= convert before they reduce. An integer sum widens by itself.
     values = self.to(dtype) if dtype.is_floating_point else self
+    if name not in ("sum", "mean") and values.requires_grad:
+        # Backward reads the values, and eager code keeps a copy that later writes cannot change.
+        values = blend.where(_over_rows(mask, self), values, 0)
     return getattr(ops, f"masked_{name}").default(values, _over_rows(mask, self), dims)
 
 
@@ -173,7 +177,7 @@ def _addend(assignment: Node) -> tuple[_Selection, Any] | None:
     return (old, addend) if old and found else None
 
 
-def _rewrite_assignment(node: Node) -> None:
+def _rewrite_assignment(node: Node, leaves_rows: bool) -> None:
     operands: Any = node.args
     self, mask, value = operands
     if not (_is_indexed_by_mask(self, mask) and is_writable(example_of(self), example_of(mask))):
@@ -201,6 +205,7 @@ def _rewrite_assignment(node: Node) -> None:
         _replace(node, pointwise, self, mask, value)
     elif (
         given.dim() == 1 + len(row)
+        and (old or not leaves_rows)
         and given.dtype == written.dtype
         and broadcasts_to(given.shape[1:], row)
         and not free_unbacked_symbols(given.shape[0])  # it could turn out to be 1, and broadcast
@@ -236,9 +241,13 @@ def _rewrite_reduction(node: Node, name: str) -> None:
     result = example_of(node).dtype
     if 0 not in dims or not (dtype is None or result.is_floating_point):
         return
+    if dtype is not None and result.itemsize < example_of(selected).itemsize:
+        return  # a mean narrows after it has summed, and a sum before
     reduced = [*range(leading), *(each + leading - 1 for each in sorted(dims - {0}))]
     _replace(node, reduce_kept, selection.source, selection.mask, name, reduced, result)
     selection.erase(least=0 if name in ("sum", "mean") else 1)
+    if name not in ("sum", "mean"):
+        aot.forbid_recomputing(node)
 
 
 def _rewrite_scatter(node: Node, name: str) -> None:
@@ -252,13 +261,39 @@ def _rewrite_scatter(node: Node, name: str) -> None:
         _replace(node, getattr(ops, name).default, *arguments)
 
 
-def rewrite(module: GraphModule) -> None:
+_REASONS = {
+    assign_where: "an assignment becomes where",
+    add_where: "an addition becomes where",
+    assign_rows: "an assignment of rows becomes unpack_",
+    reduce_kept: "a reduction becomes a masked one",
+}
+
+
+def rewrite(module: GraphModule, pads: bool, keeps_selections: bool) -> list[tuple[Node, str]]:
+    """Returns what it changed. If the graph will be padded, work on selections is left for that."""
+    changed = []
+    after_a_selection: set[Node] = set()  # their sizes may rest on an assumption about its count
     for node in list(module.graph.nodes):
-        name = name_of(node)
+        name, before = name_of(node), node.target
+        operands = [example_of(each) for each in node.all_input_nodes]
+        if pads and (first_counts(node) or after_a_selection.intersection(node.all_input_nodes)):
+            after_a_selection.add(node)
         if node.target is operator.setitem:
-            _rewrite_assignment(node)
+            on_selection = symbols.counts_in(operands[:2])
+            if not (pads and on_selection) and not (
+                keeps_selections and symbols.counts_in(operands)
+            ):
+                _rewrite_assignment(node, leaves_rows=node.args[2] in after_a_selection)
         elif name in ("sum", "mean", "amax", "amin", "max", "min"):
-            _rewrite_reduction(node, name)
+            sources = [each for x in node.all_input_nodes for each in x.all_input_nodes]
+            if not keeps_selections and not (
+                pads and symbols.counts_in([example_of(x) for x in sources])
+            ):
+                _rewrite_reduction(node, name)
         elif name in ("masked_scatter", "masked_scatter_"):
             _rewrite_scatter(node, name)
+        if node.target is not before:
+            after_a_selection.discard(node)
+            changed.append((node, _REASONS.get(node.target, f"{name} becomes torchmask's")))
     module.recompile()
+    return changed

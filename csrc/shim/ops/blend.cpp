@@ -16,18 +16,15 @@ struct Branch {
   Tensor tensor;
   Element number{};
 
-  View view(at::ScalarType dtype) {
-    if (tensor.defined()) {
-      return View(tensor);
-    }
-    const auto width = static_cast<int>(c10::elementSize(dtype));
-    return View(tm_view{number.bytes.data(), nullptr, nullptr, 0, width, TM_OPAQUE, true});
+  View view(const Tensor &out) {
+    const auto width = static_cast<int>(out.itemsize());
+    const tm_view uniform{number.bytes.data(), nullptr, nullptr, 0, width, TM_OPAQUE, true};
+    return tensor.defined() ? View(tensor) : View(uniform);
   }
 };
 
 void blend(Call &call, const Tensor &out, const Tensor &mask, Branch if_set, Branch if_clear) {
-  const at::ScalarType dtype = out.scalar_type();
-  call.check(tm_where(&call, View(out), View(mask), if_set.view(dtype), if_clear.view(dtype)));
+  call.check(tm_where(&call, View(out), View(mask), if_set.view(out), if_clear.view(out)));
 }
 
 // Promotion looks only at a number's kind, and a symbolic number must not be evaluated.

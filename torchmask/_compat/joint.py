@@ -1,0 +1,158 @@
+"""AOT autograd's joint graph of forward and backward: getting at it, and tracing code into it.
+
+Only there are backward formulas ordinary operators. It imports inductor.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx.experimental import proxy_tensor
+from torch.utils._pytree import tree_leaves
+
+leaves = tree_leaves
+aten = torch.ops.aten
+Transform = Callable[[Graph], None]
+
+# Operators with private names that the rules have to know.
+ITEM = aten._local_scalar_dense.default
+SIZE_ASSERTS = (
+    aten._assert_scalar.default,
+    aten.sym_constrain_range_for_size.default,
+    aten.sym_constrain_range.default,
+)
+UNCHECKED_VIEW, UNCHECKED_INDEX = aten._unsafe_view, aten._unsafe_index
+UNCHECKED_PUT, MASKED_PUT = aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate
+MASKED_INDEX, CONVERT, CHECK_METADATA = (
+    aten._unsafe_masked_index,
+    aten._to_copy,
+    aten._assert_tensor_metadata,
+)
+
+# What the partitioner and error messages read from a node.
+_INHERITED = ("partitioner_tag", "recompute", "ac_graph_id", "stack_trace", "seq_nr", "custom")
+
+
+class _Pass(CustomGraphPass):
+    def __init__(self, earlier: list[Any], transform: Transform, key: Any) -> None:
+        self.earlier, self.transform, self.key = earlier, transform, key
+
+    def __call__(self, graph: Graph) -> None:
+        for each in (*self.earlier, self.transform):
+            each(graph)
+
+    def uuid(self) -> Any:
+        """None, which turns caching off, if a pass of the user's has none."""
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
+        return None if None in keys else repr((keys, self.key))
+
+    def __deepcopy__(self, memo: Any) -> "_Pass":
+        return self
+
+
+def with_inductor(compiler: Any, transform: Transform, key: Any) -> Callable[..., Any]:
+    """`compiler`, from resolve_backend, with `transform` after any such pass of the user's."""
+    name = "joint_custom_pre_pass"
+    given = compiler.config.get(name, torch._inductor.config.joint_custom_pre_pass) or []
+    earlier = list(given) if isinstance(given, (list, tuple)) else [given]
+    compiler.config[name] = _Pass(earlier, transform, key)
+    return compiler
+
+
+def _decompositions() -> dict[Any, Any]:
+    """Inductor's, so that one set of rules serves both backends, but with eager random numbers."""
+    with torch._inductor.config.patch(fallback_random=True):
+        return select_decomp_table()
+
+
+def with_aot_eager(transform: Transform) -> Callable[..., Any]:
+    def transformed(module: GraphModule) -> GraphModule:
+        transform(module.graph)
+        module.recompile()
+        return module
+
+    return aot_autograd(
+        fw_compiler=boxed_nop,
+        inference_compiler=lambda module, inputs: boxed_nop(transformed(module), inputs),
+        partition_fn=lambda module, *args, **kwargs: min_cut_rematerialization_partition(
+            transformed(module), *args, **kwargs
+        ),
+        decompositions=_decompositions(),
+        keep_inference_input_mutations=True,
+    )
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def written_as(node: Node) -> str:
+    """The name of the operator that `node` is a part of."""
+    return str(getattr(node.meta.get("original_aten", node.target), "__name__", "")).split(".")[0]
+
+
+def _plain(size: Any) -> Any:
+    return (
+        int(size.node.expr)
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Integer
+        else size
+    )
+
+
+class Tracer:
+    """Appends what ordinary tensor code does to a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        values = (node.meta.get("val") for node in graph.nodes)
+        self._fake_mode = next(each.fake_mode for each in values if hasattr(each, "fake_mode"))
+        self.graph, self.shape_env = graph, self._fake_mode.shape_env
+        self._tracer = proxy_tensor._GraphAppendingTracerEx(graph)
+        self._mode = proxy_tensor.ProxyTorchDispatchMode(
+            self._tracer, "real", decomposition_table=_decompositions()
+        )
+
+    def adopt(self, node: Node) -> Any:
+        """A value that stands for an existing node."""
+        value = original = node.meta["val"]
+        if isinstance(value, Tensor):  # nodes may share one
+            with proxy_tensor.disable_proxy_modes_tracing(), self._fake_mode:
+                # A count that was taken to equal a constant is still a SymInt, which has no node.
+                sizes, strides = (
+                    [_plain(each) for each in x] for x in (value.shape, value.stride())
+                )
+                value = value.detach().as_strided(sizes, strides, _plain(value.storage_offset()))
+        if isinstance(value, (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)):
+            meta = dict(node.meta)
+            proxy = Proxy(node, self._tracer)
+            proxy_tensor.track_tensor_tree(value, proxy, constant=None, tracer=self._tracer)
+            node.meta = meta | {"val": original}
+        return value
+
+    def node_of(self, value: Tensor) -> Node:
+        return proxy_tensor.get_proxy_slot(value, self._tracer).proxy.node
+
+    @contextlib.contextmanager
+    def in_place_of(self, node: Node, like: Node) -> Iterator[None]:
+        """New nodes go before `node`, and into the same half of the graph as `like`."""
+        last = node.prev
+        with (
+            self.graph.inserting_before(node),
+            self._fake_mode,
+            self._mode,
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+            enable_python_dispatcher(),
+        ):
+            yield
+        inherited = {key: like.meta[key] for key in _INHERITED if key in like.meta}
+        while (last := last.next) is not node:
+            last.meta |= inherited

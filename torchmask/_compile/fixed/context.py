@@ -1,0 +1,236 @@
+"""What a rule may ask for, and the table of rules."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat import aot, joint, symbols
+from torchmask._compile.fixed.counts import Counts
+from torchmask._compile.fixed.layout import Layout, Padded
+from torchmask._compile.notes import USE_PACK, Refusal
+
+Rule = Callable[..., Any]
+Made = TypeVar("Made")
+
+# By overload, by operator, or, for another library's operator, by its name.
+RULES: dict[Any, Rule] = {}
+
+
+def rule(*operators: Any) -> Callable[[Rule], Rule]:
+    """A rule gets a Context and the operator's arguments, with each tensor as a Padded.
+
+    It returns Padded, or a bare tensor whose padded dimensions are those of equal size among the
+    arguments. It is ordinary tensor code, and is traced into the graph.
+    """
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Options:
+    static: bool
+    capacity: int | float | None
+    promised: list[Any]  # the assumptions under which the user's own code was traced
+    generates_code: bool
+
+
+@dataclass(frozen=True)
+class Claim:
+    fact: Any
+    node: Node
+
+
+def is_dynamic(size: Any) -> bool:
+    return isinstance(size, symbols.SYMBOLIC) and bool(symbols.counts_in(size))
+
+
+def is_one(size: Any) -> bool:
+    return bool(symbols.expression(size) == 1)
+
+
+def data_of(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [data_of(each) for each in value]
+    return value.data if isinstance(value, Padded) else value
+
+
+class Context:
+    node: Node  # that the rule replaces
+    device: torch.device
+
+    def __init__(self, options: Options, tracer: joint.Tracer) -> None:
+        self.options, self.node_of, self.adopt = options, tracer.node_of, tracer.adopt
+        self.counts = Counts()
+        self.claims: list[Claim] = []
+        self.equal_nodes: dict[Node, Node] = {}  # the first node that computes the same value
+        self.assumed_sizes: set[Node] = set()  # their shape is fixed only by an assumption
+        self.nearby: dict[Any, Layout] = {}  # by length: the layouts of this node's arguments
+        self.known: dict[Any, Layout] = {}  # by length: the first layout in the graph
+        self._made: dict[Hashable, Any] = {}
+
+    @property
+    def op(self) -> Any:
+        return self.node.target
+
+    @property
+    def result(self) -> Any:
+        """What the node was traced to return."""
+        return self.node.meta["val"]
+
+    def argument(self, index: int) -> Any:
+        """The node behind an argument."""
+        return self.node.args[index]
+
+    def keep_for_backward(self, selection: Tensor) -> None:
+        """Eager code saves a selection and not its source, which may change before backward."""
+        if not joint.is_backward(self.node):
+            aot.forbid_recomputing(self.node_of(selection))
+
+    def plainly(self, *args: Any, **options: Any) -> Any:
+        """The operator itself, on the padded data."""
+        if any(map(is_dynamic, joint.leaves([data_of(args), options]))):
+            self.refuse("has no rule for an argument that depends on data")
+        return self.op(*data_of(args), **{name: data_of(each) for name, each in options.items()})
+
+    def refuse(self, problem: str) -> Any:
+        raise Refusal(f"{self.name()} {problem}", USE_PACK)
+
+    def name(self) -> str:
+        return joint.written_as(self.node)
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    # Numbers
+
+    def number(self, traced: Any) -> Any:
+        """A 0-dim tensor if `traced` depends on data."""
+        if not isinstance(traced, symbols.SYMBOLIC):
+            return traced
+        return self.counts.evaluate(self.counts.translate(traced))
+
+    def tensor(self, formula: Any) -> Tensor:
+        value = self.counts.evaluate(sympy.sympify(formula))
+        return value if isinstance(value, Tensor) else torch.full((), value, device=self.device)
+
+    def require(self, fact: Any, message: str, rows: Node | None = None) -> None:
+        """Asserts what eager code would raise an error for. But a size in backward, or that of
+        `rows`, may be a mere consequence of what tracing assumed, and must not prove it."""
+        if joint.is_backward(self.node) or rows in self.assumed_sizes:
+            self.claims.append(Claim(fact, self.node))
+        else:
+            self.counts.require(fact, message)
+
+    def claim_equal(self, a: Any, b: Any) -> None:
+        if sympy.expand(a - b) != 0:
+            self.claims.append(Claim(sympy.Eq(a, b), self.node))
+
+    def bind(self, traced: Any, formula: Any) -> None:
+        """Says what a size or number of the result is."""
+        symbol = symbols.expression(traced)
+        if symbol.is_Symbol and is_dynamic(traced) and symbol not in self.counts.meanings:
+            self.counts.meanings[symbol] = formula
+        else:
+            self.claim_equal(formula, self.counts.translate(traced))
+
+    # Layouts
+
+    def packed(self, length: Any, slots: Any) -> Layout:
+        def make() -> Layout:
+            iota = torch.arange(slots, device=self.device)
+            return Layout(iota < self.counts.evaluate(length), length, is_packed=True)
+
+        return self.once(("packed", length, symbols.expression(slots), self.device), make)
+
+    def layout_at(self, x: Padded, dim: int) -> Layout:
+        """For a dimension that is not padded, one whose slots are all valid."""
+        size = x.data.shape[dim]
+        return x.layouts[dim] or self.packed(symbols.expression(size), size)
+
+    def layout_for(self, traced: Any) -> Layout | None:
+        """For a traced size. None if it does not depend on data."""
+        if not is_dynamic(traced):
+            return None
+        length = self.counts.translate(traced)
+        found = self.nearby.get(length) or self.known.get(length)
+        return found or self.packed(length, self.counts.slots_for(length))
+
+    def shape_for(self, traced: Sequence[Any]) -> tuple[list[Any], list[Layout | None]]:
+        layouts = [self.layout_for(size) for size in traced]
+        pairs = zip(layouts, traced, strict=True)
+        return [layout.slots if layout else self.number(size) for layout, size in pairs], layouts
+
+    def product(self, parts: Sequence[Any]) -> Layout:
+        """The layout of some dimensions, flattened. Each is a Layout or a size."""
+        merged: list[Any] = []
+        for part in parts:
+            if not isinstance(part, Layout) and merged and not isinstance(merged[-1], Layout):
+                merged[-1] = merged[-1] * part
+            elif isinstance(part, Layout) or not is_one(part):
+                merged.append(part)
+        layouts = [each if isinstance(each, Layout) else None for each in merged]
+        if not any(layouts):
+            return self.packed(symbols.expression(math.prod(merged)), math.prod(merged))
+        if len(merged) == 1:
+            return merged[0]
+        keys = [own or symbols.expression(each) for own, each in zip(layouts, merged, strict=True)]
+
+        def make() -> Layout:
+            sizes = [own.slots if own else each for own, each in zip(layouts, merged, strict=True)]
+            valid: Any = Padded(torch.empty([1] * len(sizes), device=self.device), layouts).valid()
+            length = sympy.Mul(
+                *(each.length if isinstance(each, Layout) else each for each in keys)
+            )
+            is_packed = layouts[0] is not None and layouts[0].is_packed and not any(layouts[1:])
+            return Layout(valid.expand(sizes).reshape(-1), length, is_packed)
+
+        return self.once(("product", *keys), make)
+
+    def moved(self, x: Padded, dim: int, target: Layout) -> Padded:
+        """`x` with its elements in the slots of `target`, which claims that the lengths agree."""
+        own = self.layout_at(x, dim)
+        if own is not target:
+            self.claim_equal(own.length, target.length)
+            same_slots = symbols.expression(own.slots) == symbols.expression(target.slots)
+            if not (own.is_packed and target.is_packed and same_slots):
+                slots = self.once(("move", own, target), lambda: own.slots_of(target.positions))
+                return x.with_layout(dim, target, x.data.index_select(dim, slots))
+        return x.with_layout(dim, target)
+
+    def broadcast_to(
+        self, x: Padded, layouts: Sequence[Layout | None], sizes: Sequence[Any]
+    ) -> Padded:
+        """Lines `x` up with the last of some dimensions, by position and not by size."""
+        for dim in range(-min(x.ndim, len(layouts)), 0):
+            target = layouts[dim]
+            if target and (x.layouts[dim] or not is_one(x.data.shape[dim])):
+                x = self.moved(x, dim, target)
+            elif x.layouts[dim]:
+                whole = self.packed(symbols.expression(sizes[dim]), sizes[dim])
+                x = self.moved(x, dim, whole).with_layout(dim, None)
+        return x
+
+    def aligned(self, operands: Sequence[Any]) -> tuple[list[Any], list[Layout | None]]:
+        """Operands that broadcast together, and the layouts of their result."""
+        tensors = [each for each in operands if isinstance(each, Padded)]
+        ndim = max(each.ndim for each in tensors)
+        layouts = [
+            next(filter(None, (x.layouts[dim] for x in tensors if x.ndim >= -dim)), None)
+            for dim in range(-ndim, 0)
+        ]
+        lined_up = [
+            self.broadcast_to(x, layouts, ()) if isinstance(x, Padded) else x for x in operands
+        ]
+        return lined_up, layouts

@@ -1,0 +1,102 @@
+"""A selection of fixed shape: a padded tensor, and for each padded dimension its valid slots."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmask._ops.select import mask_indices
+
+
+class Layout:
+    """The slots of one dimension. The valid ones, in order, are its elements.
+
+    `length` is their number, as a sympy expression. In a packed layout they come first.
+    """
+
+    def __init__(self, valid: Tensor, length: Any, is_packed: bool = False) -> None:
+        self.valid, self.length, self.is_packed = valid, length, is_packed
+        self.slots = valid.shape[0]
+
+    def iota(self) -> Tensor:
+        return torch.arange(self.slots, device=self.valid.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """For each slot, the position of its element. Padding has that of an earlier one, or 0."""
+        return self.iota() if self.is_packed else (self.valid.cumsum(0) - 1).clamp(min=0)
+
+    @cached_property
+    def order(self) -> Tensor:
+        """For each position, the slot of its element. Past the last, any slot."""
+        return mask_indices(self.valid, self.slots, fill=0, check="none")[0]
+
+    def slots_of(self, positions: Tensor) -> Tensor:
+        """Never out of range, even where a check on the count is about to fail."""
+        positions = positions.clamp(0, self.slots - 1)
+        return (
+            positions if self.is_packed else self.order[positions.flatten()].view(positions.shape)
+        )
+
+
+@dataclass
+class Padded:
+    """Padding may hold anything, NaN too, so a rule fills it before it can reach a valid slot."""
+
+    data: Tensor
+    layouts: list[Any]  # a Layout, or None for a dimension that is not padded
+
+    @classmethod
+    def whole(cls, data: Tensor) -> "Padded":
+        return cls(data, [None] * data.dim())
+
+    @property
+    def ndim(self) -> int:
+        return self.data.dim()
+
+    def dims(self, dim: int | Iterable[int] | None) -> list[int]:
+        """A reduction's `dim` as a list of non-negative ones."""
+        given = [dim] if isinstance(dim, int) else list(dim or range(self.ndim))
+        return [each % self.ndim for each in given if self.ndim]
+
+    def valid(self, dims: Iterable[int] | None = None) -> Tensor | None:
+        """A mask that broadcasts to `data`, or None if none of `dims` is padded."""
+        found = None
+        for dim in range(self.ndim) if dims is None else dims:
+            if layout := self.layouts[dim]:
+                own = along(layout.valid, dim, self.ndim)
+                found = own if found is None else found & own
+        return found
+
+    def filled(self, value: Any, dims: Iterable[int] | None = None) -> Tensor:
+        valid = self.valid(dims)
+        if valid is None:
+            return self.data
+        padding = torch.full((), value, dtype=self.data.dtype, device=self.data.device)
+        return torch.where(valid, self.data, padding)
+
+    def with_layout(self, dim: int, layout: Layout | None, data: Tensor | None = None) -> "Padded":
+        layouts = list(self.layouts)
+        layouts[dim] = layout
+        return Padded(self.data if data is None else data, layouts)
+
+
+def along(vector: Tensor, dim: int, ndim: int) -> Tensor:
+    return vector.view([vector.shape[0] if each == dim % ndim else 1 for each in range(ndim)])
+
+
+def extreme(dtype: torch.dtype, highest: bool) -> Any:
+    if dtype == torch.bool:
+        return highest
+    if dtype.is_floating_point:
+        return math.inf if highest else -math.inf
+    return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """For arithmetic with a count, which a half type cannot hold."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -1,0 +1,84 @@
+"""The rules, a file for each class of operator. docs/compile.md says how to add one."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchmask._compat import joint, symbols
+from torchmask._compile.fixed.context import RULES, Context, Options, Rule, is_dynamic
+from torchmask._compile.fixed.layout import Padded
+from torchmask._compile.fixed.rules import (  # noqa: F401  (they fill the table)
+    contractions,
+    indexing,
+    pointwise,
+    reductions,
+    sorting,
+    sources,
+    views,
+)
+
+_SOURCES = {
+    "nonzero",
+    "masked_select",
+    "_local_scalar_dense",
+    "bincount",
+    "repeat_interleave",
+    "_pack_dynamic",
+    "_mask_indices_dynamic",
+}
+_INDEXING = {"index", "index_put", "_unsafe_index", "_unsafe_index_put"}
+
+
+def _name(op: Any) -> str:
+    return getattr(op, "__name__", "").split(".")[0] if hasattr(op, "tags") else ""
+
+
+def is_source(node: Node) -> bool:
+    """Whether `node` needs the host. It goes by the operator, since its count may not show."""
+    name = _name(node.target)
+    if name in _INDEXING:
+        indices: Any = node.args[1]
+        return any(
+            each is not None and each.meta["val"].dtype in (torch.bool, torch.uint8)
+            for each in indices
+        )
+    if name == "repeat_interleave":
+        return node.kwargs.get("output_size") is None
+    if node.target is joint.ITEM:  # dynamo also passes Python floats in as tensors
+        return "unbacked_bindings" in node.meta or is_dynamic(node.meta.get("val"))
+    return name in _SOURCES or (
+        torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()) and "unique" in name
+    )
+
+
+def describe(source: Node, options: Options) -> str:
+    if "put" in _name(source.target):
+        return "an assignment by mask becomes where"
+    if source.target is joint.ITEM:
+        return "a number stays on the device"
+    return "a selection is padded" if options.capacity is None else "a selection is packed"
+
+
+def _has_no_slots(operand: Any) -> bool:
+    """The rules read slot 0 in place of one that does not exist."""
+    return isinstance(operand, Padded) and symbols.expression(operand.data.numel()) == 0
+
+
+def rule_for(cx: Context, args: Any) -> Rule:
+    op = cx.op
+    operands = joint.leaves(args)
+    is_whole = not any(any(x.layouts) if isinstance(x, Padded) else is_dynamic(x) for x in operands)
+    packet = getattr(op, "overloadpacket", None)
+    if packet is not torch.ops.aten.cat and any(map(_has_no_slots, operands)):
+        cx.refuse("has no rule for an empty tensor")
+    found = RULES.get(op) or RULES.get(packet) or RULES.get(str(packet))
+    if found:
+        return found
+    if torch.Tag.pointwise in getattr(op, "tags", ()):
+        return pointwise.pointwise
+    if (
+        is_whole and hasattr(op, "tags") and not is_source(cx.node)
+    ):  # only a stride had a count in it
+        return Context.plainly
+    return cx.refuse("has no rule for a selection")

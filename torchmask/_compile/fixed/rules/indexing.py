@@ -1,0 +1,225 @@
+"""Gathers and scatters. In padding an index is set to 0, and a write adds nothing or goes to a
+spare row. An index into a padded dimension is a position, and is turned into a slot."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from torchmask._compat import dynamo, joint, symbols
+from torchmask._compile.fixed.context import Context, is_one, rule
+from torchmask._compile.fixed.layout import Layout, Padded, along
+from torchmask._compile.fixed.rules.sources import coordinates, in_place_layout, selected
+
+aten = torch.ops.aten
+Indices = list[Any]  # of Padded or None
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.data.dtype in (torch.bool, torch.uint8)
+
+
+def _slots(cx: Context, x: Padded, dim: int, index: Padded, may_be_negative: bool = True) -> Tensor:
+    positions, layout = index.filled(0), x.layouts[dim]
+    if layout is None:
+        return positions
+    count = cx.tensor(layout.length)
+    positions = (
+        torch.where(positions < 0, positions + count, positions) if may_be_negative else positions
+    )
+    if "unsafe" not in cx.op.__name__ and not joint.is_backward(cx.node):
+        inside = Padded((positions >= 0) & (positions < count), index.layouts).filled(True)
+        dynamo.assert_on_device(inside.all(), "torchmask: an index is out of range for a selection")
+    return layout.slots_of(positions)
+
+
+def _lone_mask(
+    cx: Context, x: Padded, indices: Indices
+) -> tuple[Padded, int, Layout, Padded] | None:
+    """If one mask is the only index: `x` with the masked dimensions flattened, the place of those,
+    their layout, and `x` itself in the slots of the mask."""
+    given = [dim for dim, each in enumerate(indices) if each is not None]
+    if len(given) != 1 or not _is_mask(mask := indices[given[0]]):
+        return None
+    dim, end = given[0], given[0] + mask.ndim
+    for own in range(mask.ndim):
+        if layout := mask.layouts[own] or x.layouts[dim + own]:
+            x, mask = cx.moved(x, dim + own, layout), cx.moved(mask, own, layout)
+    layout = in_place_layout(cx, mask, cx.argument(1)[dim])
+    data = x.data.flatten(dim, end - 1) if mask.ndim else x.data.unsqueeze(dim)
+    return Padded(data, [*x.layouts[:dim], None, *x.layouts[end:]]), dim, layout, x
+
+
+def _as_integers(cx: Context, indices: Indices) -> tuple[Indices, list[Layout | None]]:
+    """Indices that broadcast together, with each mask as its coordinates; and their layouts."""
+    found: Indices = []
+    for each, origin in zip(indices, cx.argument(1), strict=True):
+        found += coordinates(cx, each, origin) if _is_mask(each) else [each]
+    return cx.aligned(found)
+
+
+def _indexed_dims(
+    x: Padded, indices: Indices, own: list[Any], others: list[Any]
+) -> tuple[list[Any], int]:
+    """Puts `own`, for the indices' dimensions, among `others`, for those of `x`, as torch does."""
+    given = [dim for dim, each in enumerate(indices) if each is not None]
+    start = given[0] if given == list(range(given[0], given[-1] + 1)) else 0
+    rest = [each for dim, each in enumerate(others) if dim not in given]
+    return [*rest[:start], *own, *rest[start:]], start
+
+
+def _all_slots(cx: Context, x: Padded, indices: Indices) -> list[Any]:
+    return [each and _slots(cx, x, dim, each) for dim, each in enumerate(indices)]
+
+
+@rule(aten.index.Tensor, joint.UNCHECKED_INDEX)
+def _index(cx: Context, x: Padded, indices: Indices) -> Padded:
+    if found := _lone_mask(cx, x, indices):
+        return selected(cx, *found[:3])
+    indices, layouts = _as_integers(cx, indices)
+    data = cx.op(x.data, _all_slots(cx, x, indices))
+    cx.keep_for_backward(data)
+    return Padded(data, _indexed_dims(x, indices, layouts, x.layouts)[0])
+
+
+def _put_by_mask(
+    cx: Context, flat: Padded, dim: int, layout: Layout, values: Padded, accumulate: bool
+) -> Tensor:
+    while values.ndim > flat.ndim:
+        values = Padded(values.data[0], values.layouts[1:])
+    own = dim - flat.ndim
+    if values.ndim >= -own and values.layouts[own] is None and not is_one(values.data.shape[own]):
+        rows = symbols.expression(values.data.shape[own])
+        message = "a mask selects another number of rows than is assigned"
+        cx.require(sympy.Eq(layout.length, rows), message, cx.argument(2))
+    target = flat.with_layout(dim, layout)
+    new = cx.broadcast_to(values, target.layouts, flat.data.shape).data.to(flat.data.device)
+    return torch.where(
+        along(layout.valid, dim, flat.ndim), flat.data + new if accumulate else new, flat.data
+    )
+
+
+def _with_spare_row(data: Tensor, dim: int) -> Tensor:
+    return torch.cat([data, data.narrow(dim, 0, 1)], dim)
+
+
+def _adding_nothing(valid: Tensor, values: Tensor) -> Tensor:
+    nothing = -0.0 if values.is_floating_point() else 0  # 0.0 would change a -0.0
+    return torch.where(
+        valid, values, torch.full((), nothing, dtype=values.dtype, device=valid.device)
+    )
+
+
+@rule(aten.index_put.default, joint.UNCHECKED_PUT)
+def _index_put(
+    cx: Context, x: Padded, indices: Indices, values: Padded, accumulate: bool = False
+) -> Padded:
+    if found := _lone_mask(cx, x, indices):
+        flat, dim, layout, x = found
+        return Padded(
+            _put_by_mask(cx, flat, dim, layout, values, accumulate).view(x.data.shape), x.layouts
+        )
+    indices, layouts = _as_integers(cx, indices)
+    slots = _all_slots(cx, x, indices)
+    shape = torch.broadcast_shapes(*(each.shape for each in slots if each is not None))
+    all_layouts, start = _indexed_dims(x, indices, layouts, x.layouts)
+    all_sizes = _indexed_dims(x, indices, list(shape), list(x.data.shape))[0]
+    new = cx.broadcast_to(values, all_layouts, all_sizes).data
+    valid = Padded(torch.empty([1] * len(shape), device=cx.device), layouts).valid()
+    if valid is None:
+        return Padded(cx.op(x.data, slots, new, accumulate), x.layouts)
+    if accumulate:
+        valid = valid.view(*valid.shape, *[1] * (len(all_sizes) - start - len(shape)))
+        return Padded(cx.op(x.data, slots, _adding_nothing(valid, new), True), x.layouts)
+    dim = next(dim for dim, each in enumerate(slots) if each is not None)
+    size = x.data.shape[dim]
+    # An index that is out of range must stay so, and not land in the spare row.
+    own = torch.where(slots[dim] < 0, slots[dim] - 1, slots[dim] + (slots[dim] >= size))
+    slots[dim] = torch.where(valid, own, size)
+    return Padded(
+        cx.op(_with_spare_row(x.data, dim), slots, new).narrow(dim, 0, size).clone(), x.layouts
+    )
+
+
+@rule(joint.MASKED_INDEX)
+def _masked_index(cx: Context, x: Padded, mask: Padded, indices: Indices, fill: Any) -> Padded:
+    indices, layouts = cx.aligned(indices)
+    layouts = _indexed_dims(x, indices, layouts, x.layouts)[0]
+    mask = cx.broadcast_to(mask, layouts, cx.result.shape)
+    return Padded(cx.op(x.data, mask.filled(False), _all_slots(cx, x, indices), fill), layouts)
+
+
+@rule(joint.MASKED_PUT)
+def _masked_put(cx: Context, x: Padded, mask: Padded, indices: Indices, values: Padded) -> Padded:
+    indices, layouts = cx.aligned(indices)
+    layouts = _indexed_dims(x, indices, layouts, x.layouts)[0]
+    mask, values = (cx.broadcast_to(each, layouts, ()) for each in (mask, values))
+    valid = Padded(torch.empty([1] * len(layouts), device=cx.device), layouts).valid()
+    keep = mask.data if valid is None else mask.data & valid
+    return Padded(cx.op(x.data, keep, _all_slots(cx, x, indices), values.data), x.layouts)
+
+
+@rule(aten.embedding)
+def _embedding(cx: Context, weight: Padded, index: Padded, *args: Any) -> Padded:
+    data = cx.op(weight.data, _slots(cx, weight, 0, index, may_be_negative=False), *args)
+    return Padded(data, [*index.layouts, weight.layouts[1]])
+
+
+def _beside(cx: Context, dim: int, x: Padded, *others: Padded) -> list[Padded]:
+    """Gives the operands of gather or scatter the same layouts, but along `dim`."""
+    operands = [x, *others]
+    for other in set(range(x.ndim)) - {dim % x.ndim}:
+        if layout := next(filter(None, (each.layouts[other] for each in operands)), None):
+            operands = [cx.moved(each, other, layout) for each in operands]
+    return operands
+
+
+@rule(aten.gather.default)
+def _gather(cx: Context, x: Padded, dim: int, index: Padded, **options: Any) -> Padded:
+    x, index = _beside(cx, dim, x, index)
+    data = x.data.gather(dim, _slots(cx, x, dim, index, may_be_negative=False))
+    return Padded(data, index.layouts)
+
+
+@rule(aten.scatter, aten.scatter_add.default, aten.scatter_reduce.two)
+def _scatter(
+    cx: Context, x: Padded, dim: int, index: Padded, values: Any, *args: Any, **options: Any
+) -> Padded:
+    if isinstance(values, Padded):
+        x, index, values = _beside(cx, dim, x, index, values)
+        if layout := index.layouts[dim] or values.layouts[dim]:
+            index, values = cx.moved(index, dim, layout), cx.moved(values, dim, layout)
+    else:
+        x, index = _beside(cx, dim, x, index)
+    slots, valid = _slots(cx, x, dim, index, may_be_negative=False), index.valid([dim])
+    if valid is None:
+        return Padded(cx.plainly(x, dim, slots, values, *args, **options), x.layouts)
+    size = x.data.shape[dim]
+    slots = torch.where(valid, slots + (slots >= size), size)
+    written = cx.plainly(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
+    return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
+
+
+@rule(aten.index_add.default, aten.index_reduce.default)
+def _index_reduce(
+    cx: Context, x: Padded, dim: int, index: Padded, values: Padded, *args: Any, **options: Any
+) -> Padded:
+    x, values = _beside(cx, dim, x, values)
+    layout = index.layouts[0] or values.layouts[dim] or cx.layout_at(index, 0)
+    index, values = cx.moved(index, 0, layout), cx.moved(values, dim, layout)
+    slots, size = _slots(cx, x, dim, index, may_be_negative=False), x.data.shape[dim]
+    slots = torch.where(layout.valid, slots + (slots >= size), size)
+    written = cx.plainly(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
+    return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
+
+
+@rule(aten.searchsorted.Tensor, aten.bucketize.Tensor)
+def _search(cx: Context, first: Padded, second: Padded, **options: Any) -> Padded:
+    edges, values = (first, second) if cx.op is aten.searchsorted.Tensor else (second, first)
+    if edges.layouts[-1] or options.get("sorter") is not None:
+        cx.refuse("has no rule for searching in a selection")
+    if edges.ndim > 1:
+        edges, values = _beside(cx, -1, edges, values)
+    operands = (edges, values) if cx.op is aten.searchsorted.Tensor else (values, edges)
+    return Padded(cx.plainly(*operands, **options), values.layouts)

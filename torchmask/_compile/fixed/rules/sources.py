@@ -1,0 +1,214 @@
+"""Where a size or a number that depends on data comes from."""
+
+import math
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat import dynamo, joint, symbols
+from torchmask._compile.fixed import bools
+from torchmask._compile.fixed.context import Context, is_dynamic, rule
+from torchmask._compile.fixed.layout import Layout, Padded
+from torchmask._library import ops
+
+aten = torch.ops.aten
+
+
+def in_place_layout(cx: Context, mask: Padded, origin: Node, shape: Any = None) -> Layout:
+    """The layout whose slots are the positions of `mask`, broadcast to `shape`."""
+    shape = mask.data.shape if shape is None else shape
+    sizes = tuple(map(symbols.expression, shape))
+    value = cx.equal_nodes[origin]
+
+    def make() -> Layout:
+        is_set = (
+            bools.cheap_to_use(cx, mask.data) if mask.data.dtype == torch.bool else mask.data != 0
+        )
+        valid = Padded(is_set, mask.layouts).filled(False).expand(shape).reshape(-1)
+        traced = () if any(mask.layouts) else sizes
+        count = cx.once(
+            ("count", value, traced), lambda: cx.counts.new(valid.sum(), valid.shape[0])
+        )
+        return Layout(valid, count)
+
+    return cx.once(("mask", value, sizes, tuple(mask.layouts)), make)
+
+
+def within_capacity(cx: Context, layout: Layout) -> Layout:
+    capacity = cx.options.capacity
+    if capacity is None:
+        return layout
+
+    def make() -> Layout:
+        rows = capacity if isinstance(capacity, int) else math.ceil(capacity * layout.slots)
+        if isinstance(rows, int) and isinstance(layout.slots, int):
+            rows = min(rows, layout.slots)
+        cx.counts.require(
+            layout.length <= symbols.expression(rows),
+            "a mask selects more positions than capacity allows",
+        )
+        return cx.packed(layout.length, rows)
+
+    return cx.once(("capacity", layout), make)
+
+
+def selected(cx: Context, x: Padded, dim: int, layout: Layout) -> Padded:
+    """The selection from `x`, whose dimension `dim` has the slots of `layout`."""
+    kept = cx.moved(x.with_layout(dim, layout), dim, within_capacity(cx, layout))
+    copy = kept.filled(0, [dim])
+    cx.keep_for_backward(copy)
+    return Padded(copy, kept.layouts)
+
+
+def coordinates(cx: Context, mask: Padded, origin: Node) -> list[Padded]:
+    """What `mask.nonzero(as_tuple=True)` gives."""
+    layout = in_place_layout(cx, mask, origin)
+    flat = cx.moved(Padded(layout.iota(), [layout]), 0, within_capacity(cx, layout))
+    rest, found = flat.data, []
+    for dim in reversed(range(mask.ndim)):
+        size = mask.data.shape[dim]
+        slots, rest = (rest % size, rest // size) if dim else (rest, rest)
+        own = mask.layouts[dim]
+        found.append(Padded(own.positions[slots] if own else slots, flat.layouts))
+    return found[::-1]
+
+
+@rule(aten.nonzero.default)
+def _nonzero(cx: Context, mask: Padded) -> Padded:
+    columns = coordinates(cx, mask, cx.argument(0))
+    cx.bind(cx.result.shape[0], columns[0].layouts[0].length)
+    return Padded(torch.stack([each.data for each in columns], 1), [*columns[0].layouts, None])
+
+
+@rule(aten.masked_select.default, ops.masked_select)
+def _masked_select(cx: Context, x: Padded, mask: Padded) -> Padded:
+    (x, mask), layouts = cx.aligned([x, mask])
+    data, spread = torch.broadcast_tensors(x.data, mask.data)
+    if any(layouts) and list(map(symbols.expression, mask.data.shape)) != list(
+        map(symbols.expression, spread.shape)
+    ):
+        cx.refuse("has no rule for a mask that broadcasts over a selection")
+    layout = in_place_layout(cx, mask, cx.argument(1), data.shape)
+    return selected(cx, Padded.whole(data.reshape(-1)), 0, layout)
+
+
+def _spread(cx: Context, mask: Padded, x: Padded, rows: Padded) -> Tensor:
+    """`rows`, at the set positions of `mask`. There may be more of them than it needs."""
+    if any(x.layouts) or any(mask.layouts):
+        cx.refuse("has no rule for writing into a selection")
+    shape = torch.broadcast_shapes(x.data.shape, mask.data.shape)
+    layout = in_place_layout(cx, mask, cx.argument(1), shape)
+    own = cx.product(
+        [each or size for each, size in zip(rows.layouts, rows.data.shape, strict=True)]
+    )
+    cx.require(layout.length <= own.length, "a mask selects more elements than source has")
+    flat = rows.data.reshape(-1)
+    return (flat if own is layout else flat[own.slots_of(layout.positions)]).view(shape)
+
+
+@rule(aten.masked_scatter, ops.masked_scatter)
+def _masked_scatter(cx: Context, x: Padded, mask: Padded, source: Padded) -> Tensor:
+    return torch.where(mask.data, _spread(cx, mask, x, source), x.data)
+
+
+def _rows_of(cx: Context, x: Padded, mask: Padded) -> tuple[Padded, Layout]:
+    if any(x.layouts) or any(mask.layouts) or mask.ndim == 0:
+        cx.refuse("has no rule for a selection of a selection")
+    return Padded.whole(x.data.flatten(0, mask.ndim - 1)), in_place_layout(cx, mask, cx.argument(1))
+
+
+@rule("torchmask._pack_dynamic")
+def _pack_dynamic(cx: Context, x: Padded, mask: Padded, *args: Any, **options: Any) -> list[Any]:
+    rows, layout = _rows_of(cx, x, mask)
+    return [selected(cx, rows, 0, layout), cx.tensor(layout.length)]
+
+
+@rule("torchmask._mask_indices_dynamic")
+def _mask_indices_dynamic(cx: Context, mask: Padded, *args: Any, **options: Any) -> list[Any]:
+    layout = in_place_layout(cx, mask, cx.argument(0))
+    return [selected(cx, Padded.whole(layout.iota()), 0, layout), cx.tensor(layout.length)]
+
+
+@rule("torchmask._pack")
+def _pack(
+    cx: Context, x: Padded, mask: Padded, size: Any, *, fill: Any = 0, check: str = "at_most"
+) -> list[Any]:
+    rows, layout = _rows_of(cx, x, mask)
+    length = cx.counts.translate(size)
+    _check(cx, layout.length, length, check)
+    target = cx.layout_for(size) or cx.packed(length, size)
+    data = rows.data.index_select(0, layout.slots_of(target.positions))
+    kept = Layout(target.positions < cx.tensor(layout.length), length)
+    filled = rows.with_layout(0, kept, data).filled(fill)
+    return [rows.with_layout(0, target, filled), cx.tensor(layout.length)]
+
+
+@rule(ops.unpack)
+def _unpack(
+    cx: Context,
+    x: Padded,
+    mask: Padded,
+    rows: Padded,
+    *,
+    accumulate: bool = False,
+    check: str = "at_most",
+) -> Tensor:
+    flat, layout = _rows_of(cx, x, mask)
+    own = cx.layout_at(rows, 0)
+    _check(cx, layout.length, own.length, check)
+    values = (
+        rows.data if own is layout else rows.data.index_select(0, own.slots_of(layout.positions))
+    )
+    written = (
+        layout.valid if own is layout else layout.valid & (layout.positions < cx.tensor(own.length))
+    )
+    written = written.view(-1, *[1] * (flat.ndim - 1))
+    return torch.where(written, flat.data + values if accumulate else values, flat.data).view(
+        x.data.shape
+    )
+
+
+def _check(cx: Context, count: Any, offered: Any, check: str) -> None:
+    if check != "none":
+        fact = sympy.Eq(count, offered) if check == "exact" else count <= offered
+        cx.require(fact, "a mask selects another number of rows than is on offer", cx.argument(2))
+
+
+@rule(joint.ITEM)
+def _item(cx: Context, x: Padded) -> Any:
+    traced = cx.result
+    if any(x.layouts):
+        cx.refuse("has no rule for a selection")
+    value = x.data.reshape(())
+    value = value.double() if value.is_floating_point() else value.long()
+    if not is_dynamic(traced):
+        return traced  # hazards.keep_checks has put in the assert
+    symbol = symbols.counts_in(traced).pop()
+    own = cx.once(("item", cx.equal_nodes[cx.argument(0)]), lambda: cx.counts.new(value))
+    if isinstance(traced, torch.SymBool):
+        cx.counts.meanings.setdefault(symbol, own)
+        cx.counts.most[own] = 1
+    else:
+        cx.bind(traced, own)
+    return traced
+
+
+@rule(aten.bincount)
+def _bincount(cx: Context, x: Padded, weights: Padded | None = None, minlength: Any = 0) -> Tensor:
+    length = cx.result.shape[0]
+    if is_dynamic(length):
+        cx.refuse("has a result whose size has no upper bound")
+    length, values = cx.number(length), x.filled(0).long()
+    dynamo.assert_on_device(values.min() >= 0, "torchmask: bincount takes no negative values")
+    highest = Padded(x.data.long(), x.layouts).filled(-1).max()
+    cx.bind(cx.result.shape[0], cx.counts.new((highest + 1).clamp(min=cx.number(minlength))))
+    terms = (
+        Padded(torch.ones_like(values), x.layouts)
+        if weights is None
+        else cx.aligned([x, weights])[0][1]
+    )
+    bins = torch.zeros(length, dtype=cx.result.dtype, device=cx.device)
+    return bins.scatter_add(0, values.clamp(0, length - 1), terms.filled(0).to(bins.dtype))

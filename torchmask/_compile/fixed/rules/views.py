@@ -1,0 +1,265 @@
+"""Operators that rearrange elements. Most change only which slots are valid."""
+
+import math
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from torchmask._compat import joint, symbols
+from torchmask._compile.fixed.context import Context, is_dynamic, is_one, rule
+from torchmask._compile.fixed.layout import Layout, Padded, along
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_END = 2**62  # a slice without an end has one at least this large
+
+
+@rule(aten.permute)
+def _permute(cx: Context, x: Padded, dims: list[int]) -> Padded:
+    return Padded(x.data.permute(dims), [x.layouts[dim] for dim in dims])
+
+
+@rule(aten.expand)
+def _expand(cx: Context, x: Padded, sizes: Any, **options: Any) -> Padded:
+    shape, layouts = cx.shape_for(cx.result.shape)
+    return Padded(cx.broadcast_to(x, layouts, shape).data.expand(shape), layouts)
+
+
+@rule(aten.repeat)
+def _repeat(cx: Context, x: Padded, times: list[Any]) -> Padded:
+    own = [None] * (len(times) - x.ndim) + x.layouts
+    if not any(map(is_dynamic, times)):
+        layouts = [layout and cx.product([n, layout]) for layout, n in zip(own, times, strict=True)]
+        return Padded(x.data.repeat(times), layouts)
+    before = [1] * (len(times) - x.ndim) + list(x.data.shape)
+    repeats, layouts = cx.shape_for(times)
+    parts = zip(layouts, repeats, own, before, strict=True)
+    merged = [cx.product([a or n, b or size]) if a or b else None for a, n, b, size in parts]
+    return Padded(x.data.repeat(repeats), merged)
+
+
+def _matching_dims(before: list[Any], after: list[Any]) -> list[tuple[range, range]] | None:
+    """Splits two shapes into the shortest runs of dimensions that have equal products."""
+    runs, i, j = [], 0, 0
+    while i < len(before) or j < len(after):
+        start = i, j
+        if i < len(before) and before[i] == 1:
+            i += 1
+        elif j < len(after) and after[j] == 1:
+            j += 1
+        else:
+            i, j = i + 1, j + 1
+            while (
+                ratio := sympy.cancel(
+                    sympy.Mul(*before[start[0] : i]) / sympy.Mul(*after[start[1] : j])
+                )
+            ) != 1:
+                if sympy.denom(ratio) != 1 and i < len(before):
+                    i += 1
+                elif j < len(after):
+                    j += 1
+                else:
+                    return None
+        runs.append((range(start[0], min(i, len(before))), range(start[1], min(j, len(after)))))
+    return runs
+
+
+@rule(aten.view.default, joint.UNCHECKED_VIEW, aten.reshape, aten.squeeze, aten.unsqueeze)
+def _view(cx: Context, x: Padded, *args: Any) -> Padded:
+    traced = cx.result.shape
+    before = [
+        own.length if own else symbols.expression(size)
+        for own, size in zip(x.layouts, x.data.shape, strict=True)
+    ]
+    after = [cx.counts.translate(size) for size in traced]
+    runs = _matching_dims(before, after) or [(range(len(before)), range(len(after)))]
+    flat = Padded.whole(
+        x.data.reshape([math.prod(x.data.shape[dim] for dim in old) for old, _ in runs])
+    )
+    shape: list[Any] = []
+    layouts: list[Any] = []
+    for index, (old, new) in enumerate(runs):
+        if not any(x.layouts[dim] for dim in old) and not any(
+            is_dynamic(traced[dim]) for dim in new
+        ):
+            shape += [cx.number(traced[dim]) for dim in new]
+            layouts += [None] * len(new)
+            continue
+        source = cx.product([x.layouts[dim] or x.data.shape[dim] for dim in old])
+        sizes, own = (
+            ([source.slots], [source])
+            if len(new) == 1
+            else cx.shape_for([traced[dim] for dim in new])
+        )
+        target = cx.product([layout or size for layout, size in zip(own, sizes, strict=True)])
+        flat = cx.moved(flat.with_layout(index, source), index, target)
+        shape += sizes
+        layouts += own
+    return Padded(flat.data.reshape(shape), layouts)
+
+
+def _slot_at(cx: Context, x: Padded, dim: int, index: Any) -> Tensor:
+    layout, position = cx.layout_at(x, dim), cx.counts.translate(index)
+    message = "an index is out of range for a selection"
+    if position.is_Integer:
+        cx.require(layout.length >= (position + 1 if position >= 0 else -position), message)
+    else:
+        cx.require(position < layout.length, message)
+        cx.require(position >= -layout.length, message)
+    at = cx.tensor(position)
+    return layout.slots_of(torch.where(at < 0, at + cx.tensor(layout.length), at).view(1))
+
+
+@rule(aten.select.int)
+def _select(cx: Context, x: Padded, dim: int, index: Any) -> Padded:
+    dim %= x.ndim
+    layouts = x.layouts[:dim] + x.layouts[dim + 1 :]
+    if x.layouts[dim] or is_dynamic(index):
+        return Padded(x.data.index_select(dim, _slot_at(cx, x, dim, index)).squeeze(dim), layouts)
+    return Padded(x.data.select(dim, index), layouts)
+
+
+@rule(aten.select_scatter)
+def _select_scatter(cx: Context, x: Padded, part: Padded, dim: int, index: Any) -> Padded:
+    dim %= x.ndim
+    rest = [each for each in range(x.ndim) if each != dim]
+    values = cx.broadcast_to(
+        part, [x.layouts[d] for d in rest], [x.data.shape[d] for d in rest]
+    ).data
+    if not (x.layouts[dim] or is_dynamic(index)):
+        return Padded(x.data.select_scatter(values, dim, index), x.layouts)
+    here = cx.layout_at(x, dim).iota() == _slot_at(cx, x, dim, index)
+    return Padded(torch.where(along(here, dim, x.ndim), values.unsqueeze(dim), x.data), x.layouts)
+
+
+def _window(cx: Context, whole: Layout, start: Any, stop: Any, step: Any = 1) -> Layout:
+    """The slots of `whole` that a slice keeps."""
+    first = cx.counts.translate(0 if start is None else start)
+    last = cx.counts.translate(_END if stop is None else stop)
+    to_the_end = (last.is_Integer and last >= _END) or last == whole.length
+    if first == 0 and to_the_end and is_one(step):
+        return whole
+
+    def make() -> Layout:
+        count, positions = cx.tensor(whole.length), whole.positions
+        low, high = (
+            torch.where(end < 0, end + count, end).clamp(min=0)
+            for end in map(cx.tensor, (first, last))
+        )
+        valid = whole.valid & (positions >= low) & (positions < high)
+        if not is_one(step):
+            valid = valid & ((positions - low) % cx.number(step) == 0)
+        # A formula, where there is a simple one, proves s[1:] as long as s[:-1].
+        trims = first.is_Integer and first >= 0 and (to_the_end or (last.is_Integer and last < 0))
+        end = whole.length if to_the_end else last
+        gaps = (first, end - first, whole.length - end)
+        if is_one(step) and all(sympy.expand(each).is_nonnegative for each in gaps):
+            length = sympy.expand(end - first)
+        elif trims and isinstance(step, int):
+            length = symbols.Max(0, whole.length - first + (0 if to_the_end else last))
+            length = symbols.FloorDiv(length + step - 1, step)
+        elif first == 0 and last.is_nonnegative and is_one(step):
+            length = symbols.Min(whole.length, last)
+        else:
+            length = cx.counts.new(valid.sum(), whole.slots)
+        return Layout(valid, length, whole.is_packed and first == 0 and is_one(step))
+
+    return cx.once(("window", whole, first, last, cx.counts.translate(step)), make)
+
+
+@rule(aten.slice.Tensor)
+def _slice(
+    cx: Context, x: Padded, dim: int = 0, start: Any = None, stop: Any = None, step: Any = 1
+) -> Padded:
+    if not (x.layouts[dim] or any(map(is_dynamic, (start, stop, step)))):
+        return Padded(aten.slice(x.data, dim, start, stop, step), x.layouts)
+    if symbols.expression(cx.result.shape[dim]) == 0 and stop == 0:
+        return x.with_layout(dim, None, x.data.narrow(dim, 0, 0))
+    return x.with_layout(dim, _window(cx, cx.layout_at(x, dim), start, stop, step))
+
+
+@rule(aten.slice_scatter)
+def _slice_scatter(
+    cx: Context,
+    x: Padded,
+    part: Padded,
+    dim: int = 0,
+    start: Any = None,
+    stop: Any = None,
+    step: Any = 1,
+) -> Padded:
+    if not (x.layouts[dim] or any(map(is_dynamic, (start, stop, step)))):
+        values = cx.broadcast_to(part, x.layouts, part.data.shape).data
+        return Padded(x.data.slice_scatter(values, dim, start, stop, step), x.layouts)
+    kept = _window(cx, cx.layout_at(x, dim), start, stop, step)
+    values = cx.broadcast_to(
+        cx.moved(part, dim, kept), x.with_layout(dim, kept).layouts, x.data.shape
+    ).data
+    return Padded(torch.where(along(kept.valid, dim, x.ndim), values, x.data), x.layouts)
+
+
+@rule(aten.unbind.int)
+def _unbind(cx: Context, x: Padded, dim: int = 0) -> list[Padded]:
+    return [_select(cx, x, dim, index) for index in range(len(cx.result))]
+
+
+@rule(aten.split.Tensor, aten.split_with_sizes)
+def _split(cx: Context, x: Padded, sizes: Any, dim: int = 0) -> list[Padded]:
+    if not (x.layouts[dim] or symbols.counts_in(sizes)):
+        return [Padded(each, x.layouts) for each in cx.plainly(x, sizes, dim)]
+    whole, parts, start = cx.layout_at(x, dim), [], sympy.Integer(0)
+    for traced in cx.result:
+        length = cx.counts.translate(traced.shape[dim])
+        inside = (whole.positions >= cx.tensor(start)) & (
+            whole.positions < cx.tensor(start + length)
+        )
+        parts.append(x.with_layout(dim, Layout(whole.valid & inside, length)))
+        start += length
+    cx.claim_equal(start, whole.length)
+    return parts
+
+
+@rule(aten.cat)
+def _cat(cx: Context, parts: list[Padded], dim: int = 0) -> Padded:
+    parts = [each for each in parts if each.ndim == cx.result.dim()]  # torch skips an empty vector
+    dim %= cx.result.dim()
+    layouts = [
+        next(filter(None, own), None) for own in zip(*(x.layouts for x in parts), strict=True)
+    ]
+    for other in set(range(len(layouts))) - {dim}:
+        if target := layouts[other]:
+            parts = [cx.moved(each, other, target) for each in parts]
+    if any(each.layouts[dim] for each in parts):
+        own = tuple(cx.layout_at(each, dim) for each in parts)
+        length = sympy.Add(*(each.length for each in own))
+        layouts[dim] = cx.once(
+            ("cat", own), lambda: Layout(torch.cat([x.valid for x in own]), length)
+        )
+    return Padded(torch.cat([each.data for each in parts], dim), layouts)
+
+
+def _mirrored(cx: Context, layout: Layout) -> Layout:
+    mirrored = cx.once(("flip", layout), lambda: Layout(layout.valid.flip(0), layout.length))
+    cx.once(("flip", mirrored), lambda: layout)
+    return mirrored
+
+
+@rule(prims.rev, aten.flip)
+def _flip(cx: Context, x: Padded, dims: list[int]) -> Padded:
+    flipped = Padded(x.data.flip(dims), x.layouts)
+    for dim in dims:
+        if own := x.layouts[dim]:
+            flipped = flipped.with_layout(dim, _mirrored(cx, own))
+    return flipped
+
+
+@rule(aten.constant_pad_nd)
+def _pad(cx: Context, x: Padded, amounts: list[Any], value: Any = 0) -> Padded:
+    for dim, (low, high) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        if own := x.layouts[-dim]:
+            if not all(isinstance(each, int) for each in (low, high)) or min(low, high) < 0:
+                cx.refuse("has no rule for cutting a selection")
+            valid = torch.nn.functional.pad(own.valid, (low, high), value=True)
+            x = x.with_layout(-dim, Layout(valid, own.length + low + high) if low or high else own)
+    return Padded(cx.plainly(x, amounts, value), x.layouts)
