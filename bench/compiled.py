@@ -103,7 +103,7 @@ def _seconds_to_compile(compiler: str, terms: int) -> float:
 def main() -> None:
     """Compile times, each in a new process with empty caches."""
     environment = os.environ | {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
-    for terms in (1, 4, 16):
+    for terms in (1, 8):
         seconds = {}
         for compiler in COMPILERS:
             code = (

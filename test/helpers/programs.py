@@ -94,6 +94,7 @@ STEPS = {
         "{dense}[m] = {same}.flip(0)[m]", "{rows}.mul_(2)", "{rows}[:, 0] = 1.0", "{rows}[0] += 1",
         "{vector}[{same} < 0] = 0", "{rows}[1:] *= 2", "k |= m", "m.logical_not_()",
         "i.add_(1).remainder_(5)", "torch._check(len({rows}) == 2)",
+        "{dense}[m] += w[:2]", "{dense}[m] = {same}[m] * w[:2]", "{dense}[m] = {same}[m] + w[:2]",
     ],
 }  # fmt: skip
 

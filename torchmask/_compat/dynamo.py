@@ -46,3 +46,7 @@ def example_of(argument: Any) -> Any:
 def mutates(op: Any) -> bool | None:
     """Whether an operator overload writes to an argument. None for any other callable."""
     return op._schema.is_mutable if isinstance(op, torch._ops.OpOverload) else None
+
+
+def forget_example(node: Node) -> None:
+    node.meta["example_value"] = None

@@ -97,6 +97,7 @@ def _is_size_check(node: Node) -> bool:
 
 def _assert_on_device(node: Node) -> None:
     """Follows a size that has become a tensor to the asserts on it."""
+    dynamo.forget_example(node)
     for user in list(node.users):
         if user.target is dynamo.SIZE_ASSERT:
             message = f"a mask selects a number of positions that is not allowed: {user.args[1]}"

@@ -129,7 +129,7 @@ class Context:
         """Asserts what eager code would raise an error for. But a size in backward, or that of
         `rows`, may be a mere consequence of what tracing assumed, and must not prove it."""
         if joint.is_backward(self.node) or rows in self.assumed_sizes:
-            self.claims.append(Claim(fact, self.node))
+            self.counts.check(fact, message)
         else:
             self.counts.require(fact, message)
 

@@ -145,13 +145,16 @@ class Counts:
             raise Refusal("a size here depends on data and has no upper bound", USE_PACK)
         return max(int(bound), 1)
 
-    def require(self, fact: Any, message: str) -> None:
-        """Asserts what eager code would raise an error for."""
+    def check(self, fact: Any, message: str) -> None:
         if not self.proves(fact):
             holds = self.evaluate(fact)
             if not isinstance(holds, Tensor):
                 raise Refusal(f"this always fails: {message}", "")
             dynamo.assert_on_device(holds, f"torchmask: {message}")
+
+    def require(self, fact: Any, message: str) -> None:
+        """Asserts what eager code would raise an error for. It may then prove a claim."""
+        self.check(fact, message)
         self.required.add(fact.canonical if fact.is_Relational else fact)
         if isinstance(fact, sympy.GreaterThan) and fact.lhs in self.values and fact.rhs.is_Integer:
             self._least[fact.lhs] = max(self._least.get(fact.lhs, 0), int(fact.rhs))
