@@ -133,7 +133,7 @@ Defined Definer::in_place_too(Operator op, const std::string &out_of_place) cons
     writer.callBoxed(stack);
     stack->push_back(std::move(self));
   });
-  return plain;
+  return plain; // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): std::function frees it
 }
 
 void Definer::composite(const Operator &op, std::function<void(Stack *)> body) const {

@@ -116,9 +116,8 @@ class Tracer:
         self._fake_mode = next(each.fake_mode for each in values if hasattr(each, "fake_mode"))
         self.graph, self.shape_env = graph, self._fake_mode.shape_env
         self._tracer = proxy_tensor._GraphAppendingTracerEx(graph)
-        self._mode = proxy_tensor.ProxyTorchDispatchMode(
-            self._tracer, "real", decomposition_table=_decompositions()
-        )
+        self._mode = proxy_tensor.ProxyTorchDispatchMode(self._tracer, "real")
+        self._decompositions = _decompositions()
 
     def adopt(self, node: Node) -> Any:
         """A value that stands for an existing node."""
@@ -148,6 +147,7 @@ class Tracer:
             self.graph.inserting_before(node),
             self._fake_mode,
             self._mode,
+            proxy_tensor.decompose(self._decompositions),
             torch.no_grad(),
             torch._C._DisableAutocast(),
             enable_python_dispatcher(),

@@ -164,12 +164,12 @@ constexpr auto __double_as_longlong = simt::bit_cast<int64_t, double>;
 // The runtime: target.cpp for the C harness, and ../stand_in/launch.cpp under torch.
 
 namespace simt {
-cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream, const Thread &thread);
+cudaError_t launch(dim3 grid, dim3 block, cudaStream_t on, const Thread &thread);
 }
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status);
+cudaError_t cudaStreamIsCapturing(cudaStream_t asked, cudaStreamCaptureStatus *status);
 
 // As in CUDA, the arguments are copied at the launch.
 template <class Args>

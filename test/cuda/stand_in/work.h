@@ -5,17 +5,17 @@
 
 extern "C" {
 
-// Runs `work` on `stream`: now, at the next wait for a held stream, or in each replay of a capture.
+// Runs `work` on a stream: now, at the next wait for a held stream, or in each replay of a capture.
 // Returns a cudaError_t.
-int stand_in_submit(void *stream, const std::function<void()> &work);
+int stand_in_submit(void *handle, const std::function<void()> &work);
 int stand_in_submit_call(void *stream, void (*work)());
 
 // Whether work that is submitted now would run later.
-bool stand_in_defers(void *stream);
-bool stand_in_is_capturing(void *stream);
+bool stand_in_defers(void *handle);
+bool stand_in_is_capturing(void *handle);
 
-// Makes `stream` as slow as it may be: its work waits until something waits for it.
-void stand_in_hold(void *stream);
+// Makes a stream as slow as it may be: its work waits until something waits for it.
+void stand_in_hold(void *handle);
 
 // A device-side assert. No more work runs, and every wait and launch fails.
 void stand_in_assert();
