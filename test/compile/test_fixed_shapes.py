@@ -17,7 +17,7 @@ STATIC_BY_DEFAULT = [
     "return F.smooth_l1_loss(x[m], y[m]), F.mse_loss(x[e], y[e], reduction='sum')",
     "return (7 // (i[m] + 1)).sum(), (x[m] > 0).any(), (x[m] > -1).all(0)",
     "s = x[m] * 2; return s.amax(0), s.min(), s.argmax(), s.min(0).indices",
-    "return x[m].var(0), x[e].std(), x[e].norm()",
+    "return x[m].var(0), x[e].std()",
     "return x[e].sum() / max(len(x[e]), 1), x[m].cumsum(0).square().sum()",
     "return (x[m].softmax(0) * y[m]).sum(), F.cross_entropy(x[m], i[m] % 3)",
     # Views

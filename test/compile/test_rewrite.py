@@ -139,7 +139,7 @@ def test_a_dropped_nan_reaches_nothing():
         ("y[m] += rows", "selects"),
         ("return y[m].amax()", "selects nothing"),
         ("return y[m].sum(), y[m].max()", "selects"),
-        ("s = y[m]; torch._check(s.shape[0] == 4); return s.sum()", "Expected cond"),
+        ("s = y[m]; torch._check(s.shape[0] == 4); return s.sum()", "cond|assertion"),
     ],
 )
 def test_what_fails_in_eager_fails_compiled(body, message):

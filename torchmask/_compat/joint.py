@@ -116,6 +116,7 @@ class Tracer:
         self._fake_mode = next(each.fake_mode for each in values if hasattr(each, "fake_mode"))
         self.graph, self.shape_env = graph, self._fake_mode.shape_env
         self._tracer = proxy_tensor._GraphAppendingTracerEx(graph)
+        self._tracer.symnode_tracker = proxy_tensor._SymNodeDict()  # that of 2.11 takes no SymInt
         self._mode = proxy_tensor.ProxyTorchDispatchMode(self._tracer, "real")
         self._decompositions = _decompositions()
 

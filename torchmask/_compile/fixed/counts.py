@@ -19,6 +19,7 @@ from torchmask._compat import dynamo, symbols
 from torchmask._compile.notes import USE_PACK, Refusal
 
 _MOST_TRIALS = 500
+_PIECEWISE_LINEAR = {"Equality", "LessThan", "Add", "Mul", "Min", "Max", "FloorDiv"}
 
 
 def _extreme(on_tensors: Any, clamp: str, on_sizes: Any) -> Callable[[Any, Any], Any]:
@@ -70,7 +71,7 @@ def _holds_for_every_value(fact: Any, ranges: dict[Any, tuple[Any, Any]]) -> boo
     """Two formulas for the length of a slice. Past their constants, both repeat a pattern."""
     functions = {type(each).__name__ for each in sympy.preorder_traversal(fact) if each.args}
     limit = 4 * math.prod(abs(int(each)) + 1 for each in fact.atoms(sympy.Integer))
-    is_linear = functions <= {"Equality", "Add", "Mul", "Min", "Max", "FloorDiv"} and all(
+    is_linear = functions <= _PIECEWISE_LINEAR and all(
         sum(not factor.is_Integer for factor in each.args) == 1 for each in fact.atoms(sympy.Mul)
     )
     if len(fact.free_symbols) != 1 or not is_linear or limit > _MOST_TRIALS:
