@@ -14,12 +14,11 @@ static void run_kernel(dim3 grid, dim3 block, const simt::Thread &thread) {
   }
 }
 
-cudaError_t simt::launch(dim3 grid, dim3 block, cudaStream_t stream, const Thread &thread) {
+cudaError_t simt::launch(dim3 grid, dim3 block, cudaStream_t on, const Thread &thread) {
   if (!is_valid(grid, block)) {
     return cudaErrorInvalidConfiguration;
   }
-  return static_cast<cudaError_t>(
-      stand_in_submit(stream, [=] { run_kernel(grid, block, thread); }));
+  return static_cast<cudaError_t>(stand_in_submit(on, [=] { run_kernel(grid, block, thread); }));
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
@@ -35,8 +34,8 @@ cudaError_t cudaSetDevice(int device) {
   return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
+cudaError_t cudaStreamIsCapturing(cudaStream_t asked, cudaStreamCaptureStatus *status) {
   *status =
-      stand_in_is_capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+      stand_in_is_capturing(asked) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
