@@ -41,6 +41,7 @@ PROGRAM = r"""
 #include "harness.h"
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 int main(void) {
   const extents shapes[] = {{2, {37, 53}}, {2, {70001, 3}}, {2, {2, 70001}}};
@@ -71,6 +72,8 @@ int main(void) {
       const double error = fabs(read_real(actual(out, &out->shape, j), dtype) - squares / count);
       worst = error <= worst ? worst : isnan(error) ? INFINITY : error;
     }
+    memcpy(out->model, out->memory, out->bytes);
+    end_case();
   }
   printf("%g", worst);
 }
