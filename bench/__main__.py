@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import torchmask
-from bench import compiled, fusion, models, report, sweep, targets
+from bench import compiled, fusion, jobs, models, report, statistics, sweep, targets
 from bench.measure import OURS, STOCK, Case, measure, peak_scratch
 
 # "fresh" must come first: once memory is kept warm, no allocation is fresh again.
@@ -28,6 +28,8 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "backward": sweep.backward,
     "images": sweep.images,
     "reductions": sweep.reductions,
+    "statistics": statistics.cases,
+    "jobs": jobs.cases,
     "bool": sweep.bool_algebra,
     "fusion": fusion.cases,
     "compile": compiled.cases,

@@ -41,7 +41,7 @@ typedef struct {
 
 enum { TM_OUT, TM_MASK, TM_IF_SET, TM_IF_CLEAR, TM_OPERANDS }; // blend
 enum { TM_IMAGE = 1, TM_MEANS, TM_STDS };                      // normalize
-enum { TM_SELF = 2 };                                          // reduce, after TM_OUT and TM_MASK
+enum { TM_SELF = 2, TM_TERMS };                                // reduce, after TM_OUT and TM_MASK
 
 // Several tensors walked together, in whatever order suits their memory.
 typedef struct {
@@ -115,22 +115,53 @@ typedef struct {
   const char *base;
   bool accumulate; // expand: add in `dtype` (bool: or), only ever with TM_BASE_IN_PLACE
 
+  int64_t *index; // if not NULL, where `scan` keeps what does not depend on the rows
+  bool scanned;   // `index` holds that already, and the count has been checked
+
   // Set by `scan`, for the same device's compress or expand.
   int64_t tile, tiles;
   int64_t *tile_counts;
   uint64_t *bits;
 } tm_selection;
 
+// One selection for each sample. Their packed sides follow each other, and an expand is in place.
+typedef struct {
+  tm_selection first; // not scanned, and of multiplicity 1
+  int64_t samples;
+  tm_walk mask_starts, spread_starts;
+  const int64_t *counts; // in device memory
+  bool expands;
+} tm_samples;
+
 // `kept` walks out, mask and self over the outputs. `reduced` walks mask and self within one
 // output. Each is sorted by the strides of self, or of the mask where that alone is
 // reduced. `kept` holds the pointers and the widths.
 typedef struct {
   tm_reduce_op op;
-  tm_dtype dtype; // of self, and one that `op` takes
+  tm_dtype dtype, result; // of self, and of what is made from it
+  tm_dtype compute;       // float32, float64 or int64
+  double correction, eps;
   tm_nest kept, reduced;
   int64_t multiplicity; // of a mask alone: the size of reduced dimensions that it repeats over
   tm_value empty;       // the result where nothing is counted
 } tm_reduction;
+
+// What a group of elements is rescaled by. With d = x - shift, softmax is exp(d) * scale, its
+// logarithm is d - scale, and whitening is d * scale, or 0 for a scale of 0.
+typedef struct {
+  double shift, scale;
+} tm_terms;
+
+enum { TM_SHORT_ROW_BYTES = 16 * 1024 }; // in the type `compute`
+
+// Out is contiguous. Where TM_TERMS has no data, each group is one short row, the first dimension,
+// and the device finds its terms on the way.
+typedef struct {
+  tm_reduce_op op;
+  tm_dtype dtype, result, compute; // all floating
+  double fill;
+  tm_nest nest;
+} tm_rescaling;
 
 struct tm_backend {
   // Whether results are ready on return. If so, the planner checks `*count`; if not, the device
@@ -145,9 +176,12 @@ struct tm_backend {
   tm_status (*scan)(tm_context *context, tm_selection *selection, bool report);
   tm_status (*compress)(tm_context *context, const tm_selection *selection);
   tm_status (*expand)(tm_context *context, const tm_selection *selection);
+  // Unless synchronous, it first asserts the check of each count.
+  tm_status (*move_samples)(tm_context *context, const tm_samples *plan);
   tm_status (*blend)(tm_context *context, const tm_blend_plan *plan);
   tm_status (*normalize)(tm_context *context, const tm_normalize_plan *plan);
   tm_status (*reduce)(tm_context *context, const tm_reduction *plan);
+  tm_status (*rescale)(tm_context *context, const tm_rescaling *plan);
 };
 
 TM_SHARED bool tm_count_fits(tm_check check, int64_t count, int64_t offered) {
@@ -172,6 +206,14 @@ TM_SHARED const char *tm_count_wording(tm_purpose purpose) {
 
 TM_SHARED bool tm_is_floating(tm_dtype dtype) {
   return dtype == TM_FLOAT16 || dtype == TM_BFLOAT16 || dtype == TM_FLOAT32 || dtype == TM_FLOAT64;
+}
+
+TM_SHARED int tm_width_of(tm_dtype real_or_integer) {
+  const tm_dtype it = real_or_integer;
+  return it == TM_FLOAT64 || it == TM_INT64 || it == TM_UINT64   ? 8
+         : it == TM_FLOAT32 || it == TM_INT32 || it == TM_UINT32 ? 4
+         : it == TM_BOOL || it == TM_INT8 || it == TM_UINT8      ? 1
+                                                                 : 2;
 }
 
 TM_SHARED bool tm_is_signed_integer(tm_dtype dtype) {

@@ -109,33 +109,82 @@ tm_status tm_masked_select(tm_context *context, tm_packed *out, const tm_view *s
     const int64_t own = size_from_end(self, back);
     sizes[shape.ndim - back] = own == 1 ? size_from_end(mask, back) : own;
   }
-  const tm_request asked = {self, mask, &shape, 0, TM_MASKED_SELECT};
+  const tm_request asked = {
+      .spread = self, .mask = mask, .shape = &shape, .purpose = TM_MASKED_SELECT};
   return compress(context, &asked, out, NULL);
 }
 
 tm_status tm_pack(tm_context *context, tm_packed *out, const tm_view *self, const tm_view *mask,
                   const void *fill) {
+  return tm_pack_indexed(context, out, self, mask, fill, NULL, false);
+}
+
+tm_status tm_pack_indexed(tm_context *context, tm_packed *out, const tm_view *self,
+                          const tm_view *mask, const void *fill, int64_t *index, bool scanned) {
   TM_TRY(check_leading(context, self, mask));
-  const tm_request asked = {self, mask, self, self->ndim - mask->ndim, TM_PACK};
-  return compress(context, &asked, out, fill);
+  const tm_request asked = {self,    mask,          self,  self->ndim - mask->ndim,
+                            TM_PACK, index != NULL, index, scanned};
+  TM_TRY(begin(context, mask, out->rows == TM_ROWS_AS_NEEDED));
+  if (index && !scanned) { // a scan leaves some of it alone
+    const int64_t zero = 0;
+    TM_TRY(tm_plan_fill(context, index, TM_INDEX_LENGTH(tm_numel(mask)), &zero, sizeof zero));
+  }
+  return tm_plan_compress(context, &asked, out, fill);
 }
 
 tm_status tm_mask_indices(tm_context *context, tm_packed *out, const tm_view *mask, int64_t fill) {
-  const tm_request asked = {NULL, mask, mask, 0, TM_MASK_INDICES};
+  const tm_request asked = {
+      .spread = NULL, .mask = mask, .shape = mask, .purpose = TM_MASK_INDICES};
   return compress(context, &asked, out, &fill);
 }
 
 tm_status tm_masked_scatter(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mask, const tm_packed *source) {
-  const tm_request asked = {out, mask, out, 0, TM_MASKED_SCATTER};
+  const tm_request asked = {
+      .spread = out, .mask = mask, .shape = out, .purpose = TM_MASKED_SCATTER};
   return expand(context, &asked, self, source, false);
 }
 
 tm_status tm_unpack(tm_context *context, const tm_view *out, const tm_view *self,
                     const tm_view *mask, const tm_packed *rows, bool accumulate) {
   TM_TRY(check_leading(context, out, mask));
-  const tm_request asked = {out, mask, out, out->ndim - mask->ndim, TM_UNPACK};
+  const tm_request asked = {.spread = out,
+                            .mask = mask,
+                            .shape = out,
+                            .row_dims = out->ndim - mask->ndim,
+                            .purpose = TM_UNPACK};
   return expand(context, &asked, self, rows, accumulate);
+}
+
+static tm_status move_samples(tm_context *context, const tm_view *spread, const tm_view *mask,
+                              int batch_dims, const tm_packed *packed, const void *fill,
+                              const tm_view *base) {
+  const tm_view *shape = spread ? spread : mask;
+  TM_TRY(check_rank(context, shape->ndim));
+  TM_TRY(check_leading(context, shape, mask));
+  if (batch_dims < 0 || batch_dims > mask->ndim || packed->rows < 0) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "needs a size, and batch_dims within the mask's rank");
+  }
+  TM_TRY(begin(context, mask, false));
+  const tm_request asked = {.spread = spread,
+                            .mask = mask,
+                            .shape = shape,
+                            .row_dims = shape->ndim - mask->ndim,
+                            .purpose = base     ? TM_UNPACK
+                                       : spread ? TM_PACK
+                                                : TM_MASK_INDICES,
+                            .by_position = true};
+  return tm_plan_samples(context, &asked, batch_dims, packed, fill, base);
+}
+
+tm_status tm_pack_samples(tm_context *context, const tm_packed *out, const tm_view *self,
+                          const tm_view *mask, int batch_dims, const void *fill) {
+  return move_samples(context, self, mask, batch_dims, out, fill, NULL);
+}
+
+tm_status tm_unpack_samples(tm_context *context, const tm_view *out, const tm_view *self,
+                            const tm_view *mask, int batch_dims, const tm_packed *rows) {
+  return move_samples(context, out, mask, batch_dims, rows, NULL, self);
 }
 
 // Normalize
@@ -199,14 +248,36 @@ tm_status tm_dims_to_bits(tm_context *context, const int64_t *dims, size_t count
   return TM_OK;
 }
 
-tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
-                           uint64_t dims, tm_reduce_op op, const void *empty) {
-  if (tm_reducer_of(op).state == TM_MASK_ALONE || tm_reduced_dtype(op, self->dtype) == TM_OPAQUE) {
+static tm_status begin_statistic(tm_context *context, const tm_view *self, const tm_view *mask,
+                                 const tm_statistic *asked, bool rescales) {
+  const tm_reducer reducer = tm_reducer_of(asked->op);
+  if (reducer.state == TM_MASK_ALONE || ((reducer.traits & TM_RESCALES) != 0) != rescales ||
+      tm_reduced_dtype(asked->op, self->dtype, asked->result) == TM_OPAQUE) {
     return tm_fail(context, TM_BAD_ARGUMENT, "cannot reduce this dtype with this operation");
   }
+  if (!isfinite(asked->correction) || !(asked->eps >= 0)) {
+    return tm_fail(context, TM_BAD_ARGUMENT,
+                   "correction must be finite and eps must not be negative, but they are %g and %g",
+                   asked->correction, asked->eps);
+  }
   TM_TRY(check_rank(context, self->ndim));
-  TM_TRY(begin(context, mask, false));
-  return tm_plan_reduce(context, out, self, mask, dims, op, empty);
+  return begin(context, mask, false);
+}
+
+tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
+                           const tm_statistic *asked) {
+  TM_TRY(begin_statistic(context, self, mask, asked, false));
+  return tm_plan_reduce(context, out, self, mask, asked);
+}
+
+tm_status tm_masked_rescale(tm_context *context, const tm_view *out, const tm_view *self,
+                            const tm_view *mask, const tm_statistic *asked) {
+  tm_statistic own = *asked;
+  own.result = out->dtype;
+  own.empty = NULL;
+  TM_TRY(check_rank(context, out->ndim));
+  TM_TRY(begin_statistic(context, self, mask, &own, true));
+  return tm_plan_rescale(context, out, self, mask, &own);
 }
 
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
@@ -216,5 +287,5 @@ tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, ui
   }
   TM_TRY(check_rank(context, self->ndim));
   TM_TRY(begin(context, self, false));
-  return tm_plan_reduce(context, out, NULL, self, dims, op, NULL);
+  return tm_plan_reduce(context, out, NULL, self, &(tm_statistic){.op = op, .dims = dims});
 }

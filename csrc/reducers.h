@@ -6,9 +6,7 @@
 #ifndef TORCHMASK_REDUCERS_H
 #define TORCHMASK_REDUCERS_H
 
-#include "backend.h"
-
-#include <math.h>
+#include "statistics.h"
 
 // The states: X(kind, prefix of its functions, fold, fields, fields when compensated).
 // A fold is a promise that adding it gives what adding its elements would, and lets a back end use
@@ -18,6 +16,13 @@
   X(TM_STATE_MAX, max, TM_FOLD_MAX, 1, 1)                                                          \
   X(TM_STATE_MIN, min, TM_FOLD_MIN, 1, 1)
 
+// The states of statistics.h: X(kind, prefix, fold that gives the pivot, fields, measure).
+#define TM_BATCHED_STATES(X)                                                                       \
+  X(TM_STATE_MOMENTS, moments, TM_FOLD_MAX, 3, TM_POWERS)                                          \
+  X(TM_STATE_EXPONENTIALS, exponentials, TM_FOLD_MAX, 2, TM_EXPONENTIALS)                          \
+  X(TM_STATE_ARGMAX, argmax, TM_FOLD_MAX, 2, TM_FIRST_MATCH)                                       \
+  X(TM_STATE_ARGMIN, argmin, TM_FOLD_MIN, 2, TM_FIRST_MATCH)
+
 // The reductions: X(op, state, finish, traits, default of `empty`).
 // For an integer result, an infinite `empty` stands for the end of its range.
 #define TM_REDUCTIONS(X)                                                                           \
@@ -25,6 +30,14 @@
   X(TM_MEAN, TM_STATE_SUM, tm_mean_finish, 0, NAN)                                                 \
   X(TM_AMAX, TM_STATE_MAX, tm_extreme_finish, TM_TAKES_INTEGERS, -INFINITY)                        \
   X(TM_AMIN, TM_STATE_MIN, tm_extreme_finish, TM_TAKES_INTEGERS, INFINITY)                         \
+  X(TM_VAR, TM_STATE_MOMENTS, tm_var_finish, TM_CORRECTS, NAN)                                     \
+  X(TM_STD, TM_STATE_MOMENTS, tm_std_finish, TM_CORRECTS, NAN)                                     \
+  X(TM_WHITEN, TM_STATE_MOMENTS, tm_whiten_finish, TM_CORRECTS | TM_RESCALES, 0)                   \
+  X(TM_LOGSUMEXP, TM_STATE_EXPONENTIALS, tm_logsumexp_finish, 0, -INFINITY)                        \
+  X(TM_SOFTMAX, TM_STATE_EXPONENTIALS, tm_softmax_finish, TM_RESCALES, 0)                          \
+  X(TM_LOG_SOFTMAX, TM_STATE_EXPONENTIALS, tm_log_softmax_finish, TM_RESCALES, 0)                  \
+  X(TM_ARGMAX, TM_STATE_ARGMAX, tm_position_finish, TM_TAKES_INTEGERS | TM_LOCATES, -1)            \
+  X(TM_ARGMIN, TM_STATE_ARGMIN, tm_position_finish, TM_TAKES_INTEGERS | TM_LOCATES, -1)            \
   X(TM_COUNT, TM_MASK_ALONE, tm_count_finish, TM_TAKES_INTEGERS | TM_WIDENS_INTEGERS, 0)           \
   X(TM_ANY, TM_MASK_ALONE, tm_any_finish, TM_TAKES_INTEGERS | TM_STOPS_EARLY, 0)                   \
   X(TM_ALL, TM_MASK_ALONE, tm_all_finish, TM_TAKES_INTEGERS | TM_STOPS_EARLY | TM_COUNTS_CLEAR, 1)
@@ -34,68 +47,10 @@ enum {
   TM_WIDENS_INTEGERS = 1 << 1, // their result is int64; any other has the dtype of the input
   TM_STOPS_EARLY = 1 << 2,     // one counted element decides the result
   TM_COUNTS_CLEAR = 1 << 3,    // it counts the elements that the mask drops
+  TM_CORRECTS = 1 << 4,        // a count of at most the correction is as good as none
+  TM_LOCATES = 1 << 5,         // the result is an int64 position among the reduced elements
+  TM_RESCALES = 1 << 6,        // the result is tm_terms: the first field, and what `finish` gives
 };
-
-enum { TM_MOST_FIELDS = 4 };
-
-typedef enum { TM_NO_FOLD, TM_FOLD_ADD, TM_FOLD_MAX, TM_FOLD_MIN } tm_fold;
-
-// What the numbers are. Compensated ones are reals for which a double has no bits to spare.
-typedef enum { TM_INTEGERS, TM_REALS, TM_COMPENSATED } tm_arithmetic;
-
-typedef union {
-  double real;
-  int64_t integer;
-} tm_wide;
-
-typedef struct {
-  tm_wide field[TM_MOST_FIELDS];
-} tm_state;
-
-// What a back end knows of one output, besides its state.
-typedef struct {
-  int64_t counted;      // at least 1
-  int64_t multiplicity; // how many elements each counted one stands for
-} tm_tally;
-
-#ifdef __CUDACC__
-#define TM_REDUCER static __forceinline__ __host__ __device__
-#else
-#define TM_REDUCER static inline __attribute__((always_inline))
-#endif
-
-TM_REDUCER tm_wide tm_real(double value) {
-  tm_wide wide;
-  wide.real = value;
-  return wide;
-}
-
-TM_REDUCER tm_wide tm_integer(int64_t value) {
-  tm_wide wide;
-  wide.integer = value;
-  return wide;
-}
-
-// The value that a fold leaves out.
-TM_REDUCER tm_wide tm_identity(tm_fold fold, tm_arithmetic in) {
-  if (in == TM_INTEGERS) {
-    return tm_integer(fold == TM_FOLD_MAX ? INT64_MIN : fold == TM_FOLD_MIN ? INT64_MAX : 0);
-  }
-  return tm_real(fold == TM_FOLD_MAX ? -HUGE_VAL : fold == TM_FOLD_MIN ? HUGE_VAL : 0);
-}
-
-// A sum of integers wraps. A comparison takes a NaN, and never replaces one.
-TM_REDUCER tm_wide tm_folded(tm_fold fold, tm_arithmetic in, tm_wide total, tm_wide x) {
-  if (in == TM_INTEGERS) {
-    const bool beats = fold == TM_FOLD_MAX ? x.integer > total.integer : x.integer < total.integer;
-    return tm_integer(fold == TM_FOLD_ADD ? (int64_t)((uint64_t)total.integer + (uint64_t)x.integer)
-                      : beats             ? x.integer
-                                          : total.integer);
-  }
-  const bool beats = fold == TM_FOLD_MAX ? x.real > total.real : x.real < total.real;
-  const double ordered = beats ? x.real : total.real;
-  return tm_real(fold == TM_FOLD_ADD ? total.real + x.real : isnan(x.real) ? x.real : ordered);
-}
 
 // Sum and mean
 
@@ -176,7 +131,10 @@ TM_REDUCER tm_wide tm_all_finish(const tm_state *none, tm_arithmetic in, tm_tall
 // NOLINTBEGIN(bugprone-branch-clone): rows of a table may agree
 
 #define TM_KIND(kind, ...) kind,
-typedef enum { TM_STATES(TM_KIND) TM_MASK_ALONE, TM_STATE_KINDS } tm_state_kind;
+typedef enum {
+  TM_STATES(TM_KIND) TM_BATCHED_STATES(TM_KIND) TM_MASK_ALONE,
+  TM_STATE_KINDS
+} tm_state_kind;
 
 typedef struct {
   tm_state_kind state;
@@ -197,9 +155,13 @@ TM_REDUCER tm_reducer tm_reducer_of(tm_reduce_op op) {
 #define TM_FIELDS_CASE(kind, name, fold, fields, compensated)                                      \
   case kind:                                                                                       \
     return in == TM_COMPENSATED ? (compensated) : (fields);
+#define TM_BATCHED_FIELDS_CASE(kind, name, fold, fields, measure)                                  \
+  case kind:                                                                                       \
+    return fields;
 TM_REDUCER int tm_fields_of(tm_state_kind kind, tm_arithmetic in) {
   switch (kind) {
     TM_STATES(TM_FIELDS_CASE)
+    TM_BATCHED_STATES(TM_BATCHED_FIELDS_CASE)
   default:
     return 0;
   }
@@ -211,6 +173,7 @@ TM_REDUCER int tm_fields_of(tm_state_kind kind, tm_arithmetic in) {
 TM_REDUCER tm_fold tm_fold_of(tm_state_kind kind) {
   switch (kind) {
     TM_STATES(TM_FOLD_CASE)
+    TM_BATCHED_STATES(TM_FOLD_CASE)
   default:
     return TM_NO_FOLD;
   }

@@ -19,6 +19,7 @@ TORCH_LIBRARY(torchmask, library) {
   define_blends(define);
   define_normalize(define);
   define_reductions(define);
+  define_statistics(define);
   library.def("_kernel_set() -> str", kernel_set);
   library.def("_warn(str message) -> ()");
 }

@@ -74,10 +74,27 @@ typedef enum {
   TM_MEAN,
   TM_AMAX,
   TM_AMIN,
+  TM_VAR,
+  TM_STD,
+  TM_WHITEN,
+  TM_LOGSUMEXP,
+  TM_SOFTMAX,
+  TM_LOG_SOFTMAX,
+  TM_ARGMAX,
+  TM_ARGMIN,
   TM_COUNT,
   TM_ANY,
   TM_ALL,
 } tm_reduce_op;
+
+typedef struct {
+  tm_reduce_op op;
+  uint64_t dims;     // a bit for each that is reduced
+  const void *empty; // an element of the result in host memory, for where nothing is kept; or NULL
+  tm_dtype result;   // or TM_OPAQUE, for the reduction's own
+  double correction, eps;
+  double fill; // what a rescaling stores where the mask is clear
+} tm_statistic;
 
 typedef enum { TM_OR, TM_AND } tm_bool_op;
 
@@ -135,6 +152,19 @@ tm_status tm_pack(tm_context *context, tm_packed *out, const tm_view *self, cons
                   const void *fill);
 tm_status tm_mask_indices(tm_context *context, tm_packed *out, const tm_view *mask, int64_t fill);
 
+// Several tensors under one mask: the first call leaves its scan in `index`, and later ones, with
+// `scanned`, use that. `index` is device memory of this many int64 for the positions of the mask.
+#define TM_INDEX_LENGTH(positions) ((positions) / 60 + 8)
+tm_status tm_pack_indexed(tm_context *context, tm_packed *out, const tm_view *self,
+                          const tm_view *mask, const void *fill, int64_t *index, bool scanned);
+
+// Each sample along the first `batch_dims` dimensions has `rows` rows, and a count, of its own.
+// A NULL `self` selects int64 positions. To unpack, `out` is contiguous or is `self`.
+tm_status tm_pack_samples(tm_context *context, const tm_packed *out, const tm_view *self,
+                          const tm_view *mask, int batch_dims, const void *fill);
+tm_status tm_unpack_samples(tm_context *context, const tm_view *out, const tm_view *self,
+                            const tm_view *mask, int batch_dims, const tm_packed *rows);
+
 // `out` is contiguous, or it is `self`.
 tm_status tm_masked_scatter(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mask, const tm_packed *source);
@@ -160,14 +190,16 @@ tm_status tm_check_std(tm_context *context, const tm_view *std, tm_dtype out);
 tm_status tm_dims_to_bits(tm_context *context, const int64_t *dims, size_t count, int64_t ndim,
                           uint64_t *bits);
 
-// The dtype of the result of `op`, or TM_OPAQUE if it does not take `dtype`.
-tm_dtype tm_reduced_dtype(tm_reduce_op op, tm_dtype dtype);
+// The dtype of the result of `op`, or TM_OPAQUE if it cannot make `wanted` from `dtype`. A `wanted`
+// of TM_OPAQUE leaves the choice to `op`.
+tm_dtype tm_reduced_dtype(tm_reduce_op op, tm_dtype dtype, tm_dtype wanted);
 
-// Reduces the dimensions whose bit is set in `dims`, into a contiguous `out`. `empty` is one
-// element of `out` in host memory, stored where nothing is kept; or NULL, for the reduction's
-// default.
+// `out` is contiguous.
 tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
-                           uint64_t dims, tm_reduce_op op, const void *empty);
+                           const tm_statistic *asked);
+// TM_SOFTMAX, TM_LOG_SOFTMAX or TM_WHITEN, into a contiguous `out` with the sizes of `self`.
+tm_status tm_masked_rescale(tm_context *context, const tm_view *out, const tm_view *self,
+                            const tm_view *mask, const tm_statistic *asked);
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
                          tm_reduce_op op);
 

@@ -18,12 +18,16 @@ class Detections(NamedTuple):
 def filter_boxes(
     boxes: Tensor, scores: Tensor, labels: Tensor, threshold: float, capacity: int
 ) -> Detections:
-    """The first `capacity` detections above `threshold`. Nothing here waits for the device."""
-    keep = scores > threshold
-    boxes, count = torchmask.pack(boxes, keep, capacity, check="none")
-    scores, _ = torchmask.pack(scores, keep, capacity, check="none")
-    labels, _ = torchmask.pack(labels, keep, capacity, fill=-1, check="none")
-    return Detections(boxes, scores, labels, (count - capacity).clamp_min(0))
+    """The best `capacity` detections above `threshold`, in their own order, and with no sync."""
+    passed = scores > threshold
+    best = torchmask.where(passed, scores, -torch.inf).topk(
+        min(capacity, len(scores)), sorted=False
+    )
+    keep = passed & torch.zeros_like(passed).scatter(0, best.indices, True)
+    rows, _ = torchmask.pack((boxes, scores, labels), keep, capacity, fill=(0, 0, -1))
+    return Detections(
+        rows[0], rows[1], rows[2], (torchmask.bool_sum(passed) - capacity).clamp_min(0)
+    )
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import torchmask
 
@@ -10,14 +9,10 @@ IGNORE = -100  # the label of a token that was not masked
 
 
 def mlm_loss(hidden: Tensor, labels: Tensor, weight: Tensor, capacity: int) -> Tensor:
-    """The loss over all [B, T] tokens, from the logits of `capacity` rows.
-
-    Spare rows get the ignored label, so they add nothing to the loss or to any gradient.
-    """
-    masked = labels != IGNORE
-    rows, _ = torchmask.pack(hidden, masked, capacity)
-    targets, _ = torchmask.pack(labels, masked, capacity, fill=IGNORE)
-    return functional.cross_entropy(functional.linear(rows, weight), targets, ignore_index=IGNORE)
+    """The loss over all [B, T] tokens, from the logits of `capacity` rows."""
+    return torchmask.linear_cross_entropy(
+        hidden, weight, labels, ignore_index=IGNORE, size=capacity
+    )
 
 
 def main() -> None:

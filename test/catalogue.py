@@ -47,6 +47,45 @@ def _unpack(x, mask, rows, accumulate=False):
     return x.index_put(positions, rows[: len(positions[0])], accumulate)
 
 
+def _each_sample(function, *batches):
+    results = [function(*sample) for sample in zip(*batches, strict=True)]
+    return tuple(map(torch.stack, zip(*results, strict=True)))
+
+
+def _unpack_samples(x, mask, rows, accumulate=False):
+    return _each_sample(lambda *sample: [_unpack(*sample, accumulate)], x, mask, rows)[0]
+
+
+def _pack_several(tensors, mask, size):
+    rows, count = tm.pack(tensors, mask, size)
+    return *rows, count
+
+
+def _unpad(x, mask, size):
+    ranks = _first_rows((mask.cumsum(1) - 1)[mask], size, 0)
+    bounds = torch.cat([mask.new_zeros(1), mask.sum(1).cumsum(0)]).int()
+    return _first_rows(x[mask], size, 0), bounds, ranks
+
+
+def _variance(x, mask, correction):
+    count = mask.sum(-1, keepdim=True)
+    centred = torch.where(mask, x - torch.where(mask, x, 0).sum(-1, keepdim=True) / count, 0)
+    return centred, centred.square().sum(-1, keepdim=True) / (count - correction)
+
+
+def _whiten(x, mask, eps):
+    centred, variance = _variance(x, mask, 0)
+    return centred / (variance + eps).sqrt()
+
+
+def _dropped(x, mask):
+    return torch.where(mask, x, -math.inf)
+
+
+def _log_softmax(x, mask, fill):
+    return torch.where(mask, x - torch.where(mask, x.exp(), 0).sum(-1, keepdim=True).log(), fill)
+
+
 def _normalize(x, mean, std, scale=1.0):
     mean, std = (torch.as_tensor(each, dtype=x.dtype).view(-1, 1, 1) for each in (mean, std))
     return (x * scale - mean) / std
@@ -71,6 +110,7 @@ def _same_call(call, traits):
 
 # "moves": takes any dtype. "syncs": the result's size depends on data. "unmasked": ignores `m`.
 # "indices" and "bool": has no derivative. "bool" also wants a real bool tensor, not any mask.
+# "tokens": takes any integer mask.
 CASES = {
     "masked_select": _same_call(lambda lib, x, y, m: lib.masked_select(x, m), "moves syncs"),
     "masked_select, broadcast": _same_call(
@@ -103,6 +143,39 @@ CASES = {
         lambda x, y, m: (x[m[..., 0]], m[..., 0].sum()),
         "moves syncs",
     ),
+    "pack, dim": Case(
+        lambda x, y, m: tm.pack(x, m[0, 0], 3, dim=-1, check="none"),
+        lambda x, y, m: (_pack(x.movedim(2, 0), m[0, 0], 3)[0].movedim(0, 2), m[0, 0].sum()),
+        "moves",
+    ),
+    "pack, samples": Case(
+        lambda x, y, m: tm.pack(x, m, 7, batch_dims=1, fill=3, check="none"),
+        lambda x, y, m: _each_sample(lambda *sample: _pack(*sample, 7, 3), x, m),
+        "moves",
+    ),
+    "pack, several": Case(
+        lambda x, y, m: _pack_several((x, y[..., 0]), m[..., 0], m[..., 0].numel()),
+        lambda x, y, m: (
+            _pack(x, m[..., 0], m[..., 0].numel())[0],
+            *_pack(y[..., 0], m[..., 0], m[..., 0].numel()),
+        ),
+        "moves",
+    ),
+    "pack, several and no size": Case(
+        lambda x, y, m: _pack_several([x, y], m, None),
+        lambda x, y, m: (x[m], y[m], m.sum()),
+        "moves syncs",
+    ),
+    "unpad": Case(
+        lambda x, y, m: tuple(tm.unpad(x, m[..., 0], m[..., 0].numel())),
+        lambda x, y, m: _unpad(x, m[..., 0], m[..., 0].numel()),
+        "tokens",
+    ),
+    "unpack, samples": Case(
+        lambda x, y, m: tm.unpack(x, m, y[..., 0], batch_dims=1, check="none"),
+        lambda x, y, m: _unpack_samples(x, m, y[..., 0]),
+        "moves",
+    ),
     "unpack": Case(
         lambda x, y, m: tm.unpack(x, m[..., 0], _rows(y)),
         lambda x, y, m: _unpack(x, m[..., 0], _rows(y)),
@@ -121,6 +194,13 @@ CASES = {
     "mask_indices": Case(
         lambda x, y, m: tm.mask_indices(m, m.numel()),
         lambda x, y, m: _pack(torch.arange(m.numel()).view(m.shape), m, m.numel(), -1),
+        "indices",
+    ),
+    "mask_indices, samples": Case(
+        lambda x, y, m: tm.mask_indices(m, 9, batch_dims=1, check="none"),
+        lambda x, y, m: _each_sample(
+            lambda one: _pack(torch.arange(one.numel()).view(one.shape), one, 9, -1), m
+        ),
         "indices",
     ),
     "mask_indices, no size": Case(
@@ -167,6 +247,43 @@ CASES = {
         lambda x, y, m: tm.masked_amin(x, m, 0, empty=9),
         lambda x, y, m: torch.where(m, x, 9).amin(0),
     ),
+    "masked_sum, dtype": Case(
+        lambda x, y, m: tm.masked_sum(x[:, :1], m, 1, dtype=torch.float64),
+        lambda x, y, m: torch.where(m, x[:, :1], 0).sum(1, dtype=torch.float64),
+    ),
+    "masked_mean, dtype": Case(
+        lambda x, y, m: tm.masked_mean(x, m, 2, dtype=torch.float64),
+        lambda x, y, m: torch.where(m, x, 0).sum(2, dtype=torch.float64) / m.sum(2),
+    ),
+    "masked_var": Case(
+        lambda x, y, m: tm.masked_var(x, m, -1, True, correction=0),
+        lambda x, y, m: _variance(x, m, 0)[1],
+    ),
+    "masked_std": Case(lambda x, y, m: tm.masked_std(x, m), lambda x, y, m: x[m].std()),
+    "masked_whiten": Case(
+        lambda x, y, m: tm.masked_whiten(x, m, 2, correction=0, eps=0.1),
+        lambda x, y, m: _whiten(x, m, 0.1),
+    ),
+    "masked_logsumexp": Case(
+        lambda x, y, m: tm.masked_logsumexp(x, m, (0, 2)),
+        lambda x, y, m: torch.where(m, x.exp(), 0).sum((0, 2)).log(),
+    ),
+    "masked_argmax": Case(
+        lambda x, y, m: tm.masked_argmax(x, m, 2),
+        lambda x, y, m: _dropped(x, m).argmax(2),
+        "indices",
+    ),
+    "masked_argmin": Case(
+        lambda x, y, m: tm.masked_argmin(x, m[0]),
+        lambda x, y, m: _dropped(-x, m[0]).argmax(),
+        "indices",
+    ),
+    "masked_softmax": Case(
+        lambda x, y, m: tm.masked_softmax(x, m[0]), lambda x, y, m: _dropped(x, m[0]).softmax(-1)
+    ),
+    "masked_log_softmax": Case(
+        lambda x, y, m: tm.masked_log_softmax(x, m, fill=2), lambda x, y, m: _log_softmax(x, m, 2)
+    ),
     "bool_add": Case(lambda x, y, m: tm.bool_add(m, m[0]), lambda x, y, m: m | m[0], "bool"),
     "bool_mul": Case(lambda x, y, m: tm.bool_mul(m[0], m), lambda x, y, m: m[0] & m, "bool"),
     "bool_not": Case(lambda x, y, m: tm.bool_not(m), lambda x, y, m: ~m, "bool"),
@@ -198,6 +315,11 @@ WRITERS = {
         CASES["unpack, accumulate"].stock,
         "moves",
     ),
+    "unpack_, samples": Case(
+        lambda x, y, m: tm.unpack_(x, m[..., 0], y, batch_dims=1, accumulate=True),
+        lambda x, y, m: _unpack_samples(x, m[..., 0], y, accumulate=True),
+        "moves",
+    ),
     "normalize_": Case(
         lambda x, y, m: tm.normalize_(x, MEAN, STD, scale=0.3), CASES["normalize"].stock, "unmasked"
     ),
@@ -217,6 +339,13 @@ WRITERS = {
         "unmasked",
     ),
 }
+
+
+# These have one backward and no other derivative or vmap rule. test_head.py has their oracle.
+HEADS = [
+    lambda x, y, m: tm.linear_cross_entropy(x, y[0], m[..., 0].long(), ignore_index=0),
+    lambda x, y, m: tm.linear_cross_entropy(x, y[0], m[..., 0].long(), reduction="none", size=12),
+]
 
 
 def _on_a_copy(writer):

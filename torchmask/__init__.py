@@ -18,6 +18,7 @@ from torchmask._ops.boolean import (
     bool_not,
     bool_sum,
 )
+from torchmask._ops.head import linear_cross_entropy
 from torchmask._ops.reduce import masked_amax, masked_amin, masked_mean, masked_sum
 from torchmask._ops.select import (
     mask_indices,
@@ -27,6 +28,17 @@ from torchmask._ops.select import (
     pack,
     unpack,
     unpack_,
+)
+from torchmask._ops.sequences import Unpadded, repad, unpad
+from torchmask._ops.statistics import (
+    masked_argmax,
+    masked_argmin,
+    masked_log_softmax,
+    masked_logsumexp,
+    masked_softmax,
+    masked_std,
+    masked_var,
+    masked_whiten,
 )
 
 # A pickle names a function by its module, and these held the functions of release 0.1.
@@ -39,6 +51,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Normalize",
     "Report",
+    "Unpadded",
     "accelerate",
     "bool_add",
     "bool_all",
@@ -51,20 +64,31 @@ __all__ = [
     "compile",
     "explain",
     "kernel_set",
+    "linear_cross_entropy",
     "mask_indices",
     "masked_amax",
     "masked_amin",
+    "masked_argmax",
+    "masked_argmin",
     "masked_fill",
     "masked_fill_",
+    "masked_log_softmax",
+    "masked_logsumexp",
     "masked_mean",
     "masked_scatter",
     "masked_scatter_",
     "masked_select",
+    "masked_softmax",
+    "masked_std",
     "masked_sum",
+    "masked_var",
+    "masked_whiten",
     "normalize",
     "normalize_",
     "pack",
+    "repad",
     "unpack",
     "unpack_",
+    "unpad",
     "where",
 ]

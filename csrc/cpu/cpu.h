@@ -8,9 +8,11 @@ tm_status tm_cpu_check_mask(tm_context *context, const tm_walk *mask, int64_t nu
 tm_status tm_cpu_scan(tm_context *context, tm_selection *plan, bool report);
 tm_status tm_cpu_compress(tm_context *context, const tm_selection *plan);
 tm_status tm_cpu_expand(tm_context *context, const tm_selection *plan);
+tm_status tm_cpu_move_samples(tm_context *context, const tm_samples *plan);
 tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan);
 tm_status tm_cpu_normalize(tm_context *context, const tm_normalize_plan *plan);
 tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan);
+tm_status tm_cpu_rescale(tm_context *context, const tm_rescaling *plan);
 
 // Less work than this, in bytes moved, takes no longer than handing it to another thread.
 enum { TM_BYTES_PER_THREAD = 384 * 1024 };
@@ -34,6 +36,40 @@ TM_INLINE void tm_prefetch(const char *data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += 64) {
     __builtin_prefetch(data + at);
   }
+}
+
+// `n` elements as one run: where they are, or else in `buffer`, which has TM_GATHER_SLACK to spare.
+static inline const char *tm_contiguous(char *buffer, const char *data, int64_t stride, int width,
+                                        int64_t n) {
+  if (stride == width) {
+    return data;
+  }
+  const tm_rectangle run = {data, n, 1, stride, 0, width};
+  tm_kernels.gather(buffer, &run);
+  return buffer;
+}
+
+// `n` contiguous elements in the type of the lanes: where they are, or else in `buffer`.
+static inline const char *tm_in_lanes(char *buffer, const char *values, tm_dtype dtype,
+                                      tm_lane_type type, int64_t n) {
+  enum { STEP = 64 };
+  if (dtype == (type == TM_LANE_FLOAT    ? TM_FLOAT32
+                : type == TM_LANE_DOUBLE ? TM_FLOAT64
+                                         : TM_INT64)) {
+    return values;
+  }
+  if (type != TM_LANE_DOUBLE) {
+    tm_kernels.reduce.widen(buffer, values, dtype, n);
+  } else if (tm_is_floating(dtype) || dtype == TM_INT64) {
+    tm_kernels.reduce.widen_to_double(buffer, values, dtype, n);
+  } else {
+    for (int64_t done = 0, integers[STEP]; done < n; done += STEP) {
+      const int64_t part = tm_min(STEP, n - done);
+      tm_kernels.reduce.widen((char *)integers, values + done * tm_width_of(dtype), dtype, part);
+      tm_kernels.reduce.widen_to_double(buffer + 8 * done, (char *)integers, TM_INT64, part);
+    }
+  }
+  return buffer;
 }
 
 // Repeats one element. `bytes` is a multiple of `width`.
@@ -137,6 +173,9 @@ typedef struct {
   _Alignas(64) uint64_t bits[TM_TILE_BYTES / 64];
 } tm_mask_buffers;
 TM_FITS_WORKSPACE(tm_mask_buffers);
+
+// Chooses the tiles of a selection, and returns the bytes of scratch that its scan takes.
+int64_t tm_cpu_divide(tm_selection *plan);
 
 // The bits of `n` positions of a mask, from `first` on. Returns how many are set.
 int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t n,

@@ -63,9 +63,11 @@ const tm_backend *tm_cpu_backend(void) {
       .scan = tm_cpu_scan,
       .compress = tm_cpu_compress,
       .expand = tm_cpu_expand,
+      .move_samples = tm_cpu_move_samples,
       .blend = tm_cpu_blend,
       .normalize = tm_cpu_normalize,
       .reduce = tm_cpu_reduce,
+      .rescale = tm_cpu_rescale,
   };
   return &backend;
 }

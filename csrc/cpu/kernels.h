@@ -106,6 +106,7 @@ typedef struct {
                                const uint64_t *bits, int64_t n, int64_t room);
   // Copies at least 64 bytes, and on the way asks the cache for as many from `later`.
   void (*copy_and_prefetch)(char *to, const char *from, int64_t bytes, const char *later);
+  int64_t (*count_bits)(const uint64_t *bits, int64_t words);
 } tm_select_kernels;
 
 // An input of an elementwise kernel: `n` elements, or, if uniform, one.
@@ -171,6 +172,15 @@ TM_INLINE tm_state tm_load_state(tm_states from, int64_t i, int fields) {
   return state;
 }
 
+enum { TM_BATCH_ROWS = 64 };
+
+// For each lane, what some rows have come to. All but the pivots start as zero bytes. Each array
+// has room for a whole last vector.
+typedef struct {
+  const char *pivots;
+  char *sums, *squares;
+} tm_batch_lanes;
+
 // The loops of one kind of state, for one type of `values`. A NULL mask keeps every element.
 typedef struct {
   void (*start)(tm_states into, int64_t n);
@@ -182,6 +192,14 @@ typedef struct {
   // With a fold, several rows are first folded into lanes, which then go `down` as one row.
   void (*reset_lanes)(char *lanes, int64_t n);
   void (*fold_lanes)(char *lanes, const char *values, const uint8_t *mask, int64_t n);
+  // A batched state has these for all but `start` and `combine`. `count` of the values are kept,
+  // and `position` is that of the first value, or of row 0.
+  void (*add_batch)(tm_states into, const char *values, const uint8_t *mask, int64_t n,
+                    int64_t count, int64_t position);
+  void (*measure_lanes)(tm_batch_lanes lanes, const char *values, const uint8_t *mask, int64_t n,
+                        int row);
+  void (*add_lanes)(tm_states into, tm_batch_lanes lanes, const uint8_t *counts, int whole_rows,
+                    int64_t n, int64_t position);
 } tm_state_kernels;
 
 typedef struct {
@@ -189,16 +207,35 @@ typedef struct {
   void (*count_down)(uint8_t *counts, const uint8_t *mask, int64_t n);
   // Converts half types to float, and bool and narrow integers to int64.
   void (*widen)(char *to, const char *from, tm_dtype dtype, int64_t n);
+  // Converts narrower reals, and int64.
+  void (*widen_to_double)(char *to, const char *from, tm_dtype dtype, int64_t n);
   // to += from, in `dtype`.
   void (*add)(char *to, const char *from, tm_dtype dtype, int64_t bytes);
   tm_state_kernels state[TM_STATE_KINDS][TM_LANE_TYPES];
 } tm_reduce_kernels;
+
+// `n` elements to rescale, all of one lane type.
+typedef struct {
+  char *out;
+  const char *values;
+  const uint8_t *mask;
+  int64_t n;
+  double fill;
+} tm_rescaled;
+
+// By the lane type, which is real.
+typedef struct {
+  void (*by_terms[2])(tm_reduce_op op, tm_rescaled run, const char *terms, int64_t stride);
+  void (*whole_row[2])(tm_reduce_op op, tm_rescaled run);
+  void (*narrow)(char *to, const char *from, tm_dtype dtype, tm_lane_type type, int64_t n);
+} tm_rescale_kernels;
 
 // Nothing but function pointers.
 typedef struct {
   tm_select_kernels select;
   tm_blend_kernels blend;
   tm_reduce_kernels reduce;
+  tm_rescale_kernels rescale;
   tm_normalize_kernels normalize;
   tm_gather_kernel gather;
   tm_normalize_channel_fn normalize_channel; // if NULL, the pixels are gathered first

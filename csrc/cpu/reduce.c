@@ -30,10 +30,10 @@ typedef struct {
 typedef struct {
   const tm_reduction *plan;
   tm_nest kept, reduced;
-  const tm_state_kernels *loops; // NULL when the mask alone is reduced
+  const tm_state_kernels *loops;  // NULL when the mask alone is reduced
+  const tm_state_kernels *pivots; // of a batched state: those of its fold
   tm_fold fold;
   tm_lane_type lane_type;
-  bool widens;
   bool across; // vectorise along the reduced dimension rather than the kept one
   bool stops_early, counts_clear;
   int64_t strip, strips_in_row, strips;
@@ -46,6 +46,7 @@ typedef struct {
 typedef struct {
   const char *mask;
   int64_t self;
+  int number; // among the rows visited, dropped ones too
 } row;
 
 typedef struct {
@@ -56,31 +57,19 @@ typedef struct {
   // The rows that are being folded, and what they add up to.
   row rows[COUNT_DEPTH];
   _Alignas(64) char lanes[LANES * 8];
+  _Alignas(64) char sums[LANES * 8];
+  _Alignas(64) char squares[LANES * 8];
   // The results of a strip.
   _Alignas(64) tm_wide fields[TM_MOST_FIELDS * LANES];
   _Alignas(64) int64_t counts[LANES];
 } buffers;
 TM_FITS_WORKSPACE(buffers);
 
-static const char *contiguous(char *buffer, const char *data, int64_t stride, int width,
-                              int64_t n) {
-  if (stride == width) {
-    return data;
-  }
-  const tm_rectangle run = {data, n, 1, stride, 0, width};
-  tm_kernels.gather(buffer, &run);
-  return buffer;
-}
-
 static const char *lane_values(const job *work, buffers *room, int64_t offset, int64_t stride,
                                int64_t n) {
   const tm_operand *self = &work->kept.operand[TM_SELF];
-  const char *values = contiguous(room->gathered, self->data + offset, stride, self->width, n);
-  if (!work->widens) {
-    return values;
-  }
-  tm_kernels.reduce.widen(room->widened, values, work->plan->dtype, n);
-  return room->widened;
+  const char *values = tm_contiguous(room->gathered, self->data + offset, stride, self->width, n);
+  return tm_in_lanes(room->widened, values, work->plan->dtype, work->lane_type, n);
 }
 
 static void reset(const job *work, results into, int64_t n) {
@@ -96,7 +85,7 @@ static results skip(results all, int64_t outputs) {
 
 // One contiguous or strided run of one output. Returns whether that output is now decided.
 static bool reduce_run(const job *work, buffers *room, results into, int64_t mask_offset,
-                       int64_t self_offset, int64_t length) {
+                       int64_t self_offset, int64_t position, int64_t length) {
   const char *mask_data = work->kept.operand[TM_MASK].data + mask_offset;
   const int64_t mask_stride = work->reduced.operand[TM_MASK].stride[0];
   const int64_t self_stride = work->reduced.operand[TM_SELF].stride[0];
@@ -109,15 +98,20 @@ static bool reduce_run(const job *work, buffers *room, results into, int64_t mas
     const uint8_t *mask = NULL;
     int64_t count = *mask_data ? n : 0;
     if (mask_stride != 0) {
-      mask = (const uint8_t *)contiguous(room->mask, mask_data + done * mask_stride, mask_stride, 1,
-                                         n);
+      mask = (const uint8_t *)tm_contiguous(room->mask, mask_data + done * mask_stride, mask_stride,
+                                            1, n);
       count = tm_kernels.reduce.count(mask, n);
     }
     *into.counts += work->counts_clear ? n - count : count;
     if (work->loops && count > 0) {
       const char *values =
           lane_values(work, room, self_offset + done * self_stride, self_stride, n);
-      work->loops->across(into.states, values, count < n ? mask : NULL, n);
+      mask = count < n ? mask : NULL;
+      if (work->pivots) {
+        work->loops->add_batch(into.states, values, mask, n, count, position + done);
+      } else {
+        work->loops->across(into.states, values, mask, n);
+      }
     } else if (work->stops_early && *into.counts > 0) {
       return true;
     }
@@ -141,7 +135,8 @@ static void reduce_across(job *work, buffers *room, results into, const int64_t 
                     column * reduced->operand[i].stride[0];
       }
       const int64_t length = tm_min(run - column, last - at);
-      if (reduce_run(work, room, skip(into, output), offset[TM_MASK], offset[TM_SELF], length)) {
+      if (reduce_run(work, room, skip(into, output), offset[TM_MASK], offset[TM_SELF], at,
+                     length)) {
         if (work->kept.numel == 1) {
           atomic_store_explicit(&work->decided, true, memory_order_relaxed);
         }
@@ -186,7 +181,7 @@ static void fold_rows(const job *work, buffers *room, results into, uint8_t *cou
     }
     const uint8_t *mask = NULL;
     if (mask_stride != 0) {
-      mask = (const uint8_t *)contiguous(room->mask, rows[i].mask, mask_stride, 1, n);
+      mask = (const uint8_t *)tm_contiguous(room->mask, rows[i].mask, mask_stride, 1, n);
       tm_kernels.reduce.count_down(counts, mask, n);
     }
     if (!work->loops) {
@@ -207,6 +202,35 @@ static void fold_rows(const job *work, buffers *room, results into, uint8_t *cou
   }
 }
 
+// As fold_rows, for a batched state: one pass for the pivots, and one to measure against them.
+static void measure_rows(const job *work, buffers *room, results into, uint8_t *counts, int length,
+                         int64_t n, int64_t position) {
+  const int64_t self_stride = work->kept.operand[TM_SELF].stride[0];
+  const int64_t mask_stride = work->kept.operand[TM_MASK].stride[0];
+  const tm_batch_lanes lanes = {room->lanes, room->sums, room->squares};
+  const int64_t padded = tm_ceil_div(n, SHORT) * SHORT;
+  work->pivots->reset_lanes(room->lanes, padded);
+  memset(room->sums, 0, (size_t)padded * 8);
+  memset(room->squares, 0, (size_t)padded * 8);
+  for (int pass = 0; pass < 2; pass++) {
+    for (const row *each = room->rows; each < room->rows + length; each++) {
+      const char *values = lane_values(work, room, each->self, self_stride, n);
+      const uint8_t *mask =
+          mask_stride ? (const uint8_t *)tm_contiguous(room->mask, each->mask, mask_stride, 1, n)
+                      : NULL;
+      if (pass == 1) {
+        work->loops->measure_lanes(lanes, values, mask, n, each->number);
+        continue;
+      }
+      work->pivots->fold_lanes(room->lanes, values, mask, n);
+      if (mask) {
+        tm_kernels.reduce.count_down(counts, mask, n);
+      }
+    }
+  }
+  work->loops->add_lanes(into.states, lanes, counts, mask_stride ? 0 : length, n, position);
+}
+
 // Folds positions [first, last) of `n` outputs. A row that the mask drops as a whole is not read.
 static void reduce_down(const job *work, buffers *room, results into, const int64_t *start,
                         int64_t n, int64_t first, int64_t last) {
@@ -216,15 +240,20 @@ static void reduce_down(const job *work, buffers *room, results into, const int6
   row *rows = room->rows;
   tm_place place;
   tm_place_seek(&place, &work->reduced, 0, first);
-  for (int64_t at = first; at < last; at += COUNT_DEPTH) {
-    const int visited = (int)tm_min(COUNT_DEPTH, last - at);
+  const int depth = work->pivots ? TM_BATCH_ROWS : COUNT_DEPTH;
+  for (int64_t at = first; at < last; at += depth) {
+    const int visited = (int)tm_min(depth, last - at);
     int kept = 0;
     for (int i = 0; i < visited; i++, tm_place_next(&place, &work->reduced, 0)) {
       rows[kept] = (row){mask->data + start[TM_MASK] + place.offset[TM_MASK],
-                         start[TM_SELF] + place.offset[TM_SELF]};
+                         start[TM_SELF] + place.offset[TM_SELF], i};
       kept += by_lane || *rows[kept].mask;
     }
-    fold_rows(work, room, into, counts, kept, n);
+    if (work->pivots) {
+      measure_rows(work, room, into, counts, kept, n, at);
+    } else {
+      fold_rows(work, room, into, counts, kept, n);
+    }
     if (flush_counts(work, into, counts, n, visited, by_lane ? 0 : kept)) {
       return;
     }
@@ -301,16 +330,20 @@ static void combine_chunks(const job *work) {
 }
 
 static void choose_kernels(job *work) {
-  const tm_dtype dtype = work->plan->dtype;
   const tm_reducer reducer = tm_reducer_of(work->plan->op);
+  // The square of a float may overflow.
+  const tm_dtype dtype = reducer.state == TM_STATE_MOMENTS ? TM_FLOAT64 : work->plan->compute;
   work->lane_type = dtype == TM_FLOAT64     ? TM_LANE_DOUBLE
                     : tm_is_floating(dtype) ? TM_LANE_FLOAT
                                             : TM_LANE_INTEGER;
-  work->widens = dtype != TM_FLOAT32 && dtype != TM_FLOAT64 && dtype != TM_INT64;
   work->loops = reducer.state == TM_MASK_ALONE
                     ? NULL
                     : &tm_kernels.reduce.state[reducer.state][work->lane_type];
   work->fold = tm_fold_of(reducer.state);
+  const tm_state_kind extreme = work->fold == TM_FOLD_MAX ? TM_STATE_MAX : TM_STATE_MIN;
+  work->pivots = work->loops && work->loops->add_batch
+                     ? &tm_kernels.reduce.state[extreme][work->lane_type]
+                     : NULL;
   work->stops_early = reducer.traits & TM_STOPS_EARLY;
   work->counts_clear = reducer.traits & TM_COUNTS_CLEAR;
 }
@@ -322,7 +355,9 @@ static void choose_direction(job *work) {
   tm_nest *reduced = &work->reduced;
   if (kept->size[0] < SHORT && reduced->size[0] < SHORT) {
     tm_nest_move(kept, tm_nest_longest(kept, 0), 0);
-    tm_nest_move(reduced, tm_nest_longest(reduced, 0), 0);
+    if (!(tm_reducer_of(work->plan->op).traits & TM_LOCATES)) {
+      tm_nest_move(reduced, tm_nest_longest(reduced, 0), 0);
+    }
   }
   const int64_t kept_stride = kept->operand[data].stride[0];
   work->across = kept->size[0] < SHORT || reduced->size[0] < SHORT

@@ -64,17 +64,35 @@ static void count_tiles(int64_t begin, int64_t end, void *job, void *workspace) 
   }
 }
 
-// Afterwards tile_counts[t] is the number of set positions before tile t, for t up to `tiles`.
-tm_status tm_cpu_scan(tm_context *context, tm_selection *plan, bool report) {
+static void count_indexed_tiles(const tm_selection *plan) {
+  const int64_t words = tm_ceil_div(plan->positions, 64);
+  for (int64_t tile = 0; tile < plan->tiles; tile++) {
+    const int64_t first = tile * (plan->tile / 64);
+    plan->tile_counts[tile + 1] =
+        tm_kernels.select.count_bits(plan->bits + first, tm_min(plan->tile / 64, words - first));
+  }
+}
+
+int64_t tm_cpu_divide(tm_selection *plan) {
   plan->tile = tm_max(TM_TILE_BYTES / tm_max(plan->row_bytes, 1) / 64, 1) * 64;
   plan->tiles = tm_ceil_div(plan->positions, plan->tile);
-  const int64_t words = plan->mask_repeats ? 0 : tm_ceil_div(plan->positions, 64);
-  plan->tile_counts = context->scratch(context, (size_t)(plan->tiles + 1 + words) * 8);
+  const bool has_bits = !plan->mask_repeats && !plan->index;
+  return (plan->tiles + 1 + (has_bits ? tm_ceil_div(plan->positions, 64) : 0)) * 8;
+}
+
+// Afterwards tile_counts[t] is the number of set positions before tile t, for t up to `tiles`.
+tm_status tm_cpu_scan(tm_context *context, tm_selection *plan, bool report) {
+  plan->tile_counts = context->scratch(context, (size_t)tm_cpu_divide(plan));
   if (!plan->tile_counts) {
     return tm_fail(context, TM_CALLBACK_FAILED, "no memory for scratch");
   }
-  plan->bits = words ? (uint64_t *)plan->tile_counts + plan->tiles + 1 : NULL;
-  tm_run_tasks(context, plan->tiles, plan->positions, count_tiles, plan);
+  int64_t *const bits = plan->index ? plan->index : plan->tile_counts + plan->tiles + 1;
+  plan->bits = plan->mask_repeats ? NULL : (uint64_t *)bits;
+  if (plan->scanned) {
+    count_indexed_tiles(plan);
+  } else {
+    tm_run_tasks(context, plan->tiles, plan->positions, count_tiles, plan);
+  }
   plan->tile_counts[0] = 0;
   for (int64_t tile = 0; tile < plan->tiles; tile++) {
     plan->tile_counts[tile + 1] += plan->tile_counts[tile];

@@ -25,9 +25,11 @@ tm_status tm_cuda_check_mask(tm_context *context, const tm_walk *mask, int64_t n
 tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report);
 tm_status tm_cuda_compress(tm_context *context, const tm_selection *plan);
 tm_status tm_cuda_expand(tm_context *context, const tm_selection *plan);
+tm_status tm_cuda_move_samples(tm_context *context, const tm_samples *plan);
 tm_status tm_cuda_blend(tm_context *context, const tm_blend_plan *plan);
 tm_status tm_cuda_normalize(tm_context *context, const tm_normalize_plan *plan);
 tm_status tm_cuda_reduce(tm_context *context, const tm_reduction *plan);
+tm_status tm_cuda_rescale(tm_context *context, const tm_rescaling *plan);
 }
 
 constexpr int WARP = 32;

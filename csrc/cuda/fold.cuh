@@ -10,12 +10,13 @@
 
 struct Rule {
   tm_reduce_op op;
-  tm_dtype dtype;
+  tm_dtype dtype, result;
   int out_width;
   uint32_t sign_bit; // of an integer dtype narrower than int64; 0 if unsigned
   bool counts_clear;
   int64_t reduced; // elements for each output
   int64_t multiplicity;
+  double correction, eps;
   Vec empty;
 };
 
@@ -41,10 +42,29 @@ template <int Width> struct IntegerElements {
   TM_DEVICE tm_wide widened(Term term) { return tm_integer(term); }
 };
 
+// For a result that is wider than the elements, or real where they are not.
+template <int Width> struct AsDoubles {
+  static constexpr int WIDTH = Width;
+  static constexpr tm_arithmetic ARITHMETIC = TM_REALS;
+  using Term = double;
+
+  TM_DEVICE Term term(const Vec &element, const Rule &rule) {
+    if (Width == 2 && tm_is_floating(rule.dtype)) {
+      return rule.dtype == TM_FLOAT16 ? to_real<TM_FLOAT16>(element)
+                                      : to_real<TM_BFLOAT16>(element);
+    }
+    return Width == 4 && rule.dtype == TM_FLOAT32
+               ? to_real<TM_FLOAT32>(element)
+               : static_cast<double>(IntegerElements<Width>::term(element, rule));
+  }
+  TM_DEVICE tm_wide widened(Term term) { return tm_real(term); }
+};
+
 // A kind of state, in one arithmetic. This one, for a mask alone, has nothing to do.
 template <tm_state_kind Kind, tm_arithmetic In> struct Reducer {
   static constexpr tm_state_kind KIND = Kind;
   static constexpr tm_arithmetic ARITHMETIC = In;
+  static constexpr bool BATCHED = false;
   static constexpr int FIELDS = 0;
 
   TM_DEVICE void start(tm_state * /*state*/) {}
@@ -56,6 +76,7 @@ template <tm_state_kind Kind, tm_arithmetic In> struct Reducer {
     static constexpr tm_state_kind KIND = kind;                                                    \
     static constexpr tm_arithmetic ARITHMETIC = In;                                                \
     static constexpr tm_fold FOLD = fold;                                                          \
+    static constexpr bool BATCHED = false;                                                         \
     static constexpr int FIELDS = fields;                                                          \
     TM_DEVICE void start(tm_state *state) { tm_##name##_start(state, In); }                        \
     TM_DEVICE void add(tm_state *state, tm_wide x) { tm_##name##_add(state, In, x); }              \
@@ -64,6 +85,22 @@ template <tm_state_kind Kind, tm_arithmetic In> struct Reducer {
     }                                                                                              \
   };
 TM_STATES(TM_DEFINE_REDUCER)
+
+#define TM_DEFINE_BATCHED(kind, name, fold, fields, measure)                                       \
+  template <tm_arithmetic In> struct Reducer<kind, In> {                                           \
+    static constexpr tm_state_kind KIND = kind;                                                    \
+    static constexpr tm_arithmetic ARITHMETIC = In;                                                \
+    static constexpr tm_fold FOLD = fold;                                                          \
+    static constexpr tm_measure MEASURE = measure;                                                 \
+    static constexpr bool BATCHED = true;                                                          \
+    static constexpr int FIELDS = fields;                                                          \
+    TM_DEVICE void start(tm_state *state) { tm_##name##_start(state, In); }                        \
+    TM_DEVICE tm_state of(tm_batch batch) { return tm_##name##_of(batch); }                        \
+    TM_DEVICE void combine(tm_state *state, const tm_state *other) {                               \
+      tm_##name##_combine(state, In, other);                                                       \
+    }                                                                                              \
+  };
+TM_BATCHED_STATES(TM_DEFINE_BATCHED)
 
 template <tm_fold Fold, class Term> TM_DEVICE Term identity() {
   if constexpr (Fold == TM_FOLD_ADD) {
@@ -156,16 +193,22 @@ TM_DEVICE Partial<Reducer> join_team(Partial<Reducer> own, int lowest, int end) 
 
 template <class Reducer> TM_DEVICE Vec result_of(const Rule &rule, const Partial<Reducer> &total) {
   const int64_t counted = rule.counts_clear ? rule.reduced - kept_in(total) : kept_in(total);
-  if (counted == 0) {
+  if (counted == 0 ||
+      (Reducer::KIND == TM_STATE_MOMENTS && static_cast<double>(counted) <= rule.correction)) {
     return rule.empty;
   }
   const tm_state state = state_of(total);
-  const tm_wide value =
-      tm_finish(Reducer::KIND, rule.op, &state, Reducer::ARITHMETIC, {counted, rule.multiplicity});
-  if (Reducer::ARITHMETIC == TM_INTEGERS) {
+  const tm_wide value = tm_finish(Reducer::KIND, rule.op, &state, Reducer::ARITHMETIC,
+                                  {counted, rule.multiplicity, rule.correction, rule.eps});
+  if (rule.out_width == sizeof(tm_terms)) {
+    const Vec shift = from_real<TM_FLOAT64>(state.field[0].real);
+    const Vec scale = from_real<TM_FLOAT64>(value.real);
+    return {{shift.word[0], shift.word[1], scale.word[0], scale.word[1]}};
+  }
+  if (!tm_is_floating(rule.result)) {
     return from_bits(static_cast<uint64_t>(value.integer));
   }
-  switch (rule.dtype) {
+  switch (rule.result) {
   case TM_FLOAT16:
     return from_real<TM_FLOAT16>(value.real);
   case TM_BFLOAT16:
@@ -187,8 +230,10 @@ TM_DEVICE void store_result(char *to, const Rule &rule, const Partial<Reducer> &
     return store_element<2>(to, result);
   case 4:
     return store_element<4>(to, result);
-  default:
+  case 8:
     return store_element<8>(to, result);
+  default:
+    return store_element<16>(to, result);
   }
 }
 

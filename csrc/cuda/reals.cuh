@@ -31,6 +31,14 @@ template <tm_dtype Dtype> TM_DEVICE Real<Dtype> to_real(const Vec &element) {
   }
 }
 
+TM_DEVICE float exp_of(float x) {
+  return expf(x);
+}
+
+TM_DEVICE double exp_of(double x) {
+  return exp(x);
+}
+
 // Rounds once, to nearest even.
 template <tm_dtype Dtype, class Value> TM_DEVICE Vec from_real(Value value) {
   if constexpr (Dtype == TM_FLOAT64) {

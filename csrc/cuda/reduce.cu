@@ -4,12 +4,11 @@
 // or neighbouring outputs (outer). A team of threads shares each output. Where that is too little
 // work for the GPU, several blocks each take a split of it, and a last kernel joins their partials.
 // The division of work depends on shapes alone, so results do not vary between runs or GPUs.
-#include "fold.cuh"
+#include "batch.cuh"
 #include "walk.cuh"
 
 namespace {
 
-constexpr int VECTORS = 4;                // that a thread folds at once
 constexpr int64_t BUSY_THREADS = 1 << 18; // enough for a large GPU
 constexpr int64_t SPLIT_FOLDS = 4;        // the least work for a thread that is worth a split
 constexpr int MAX_OUTER_LANES = 8;        // each needs registers for its state
@@ -28,12 +27,6 @@ template <class Walk> struct ReduceArgs {
   Rule rule;
   Walk out_walk;
   Strided<Walk> mask, self;
-};
-
-// The masks and values of the vectors that a thread folds at once.
-struct Batch {
-  Vec keep[VECTORS]; // 0 or 1 in each byte
-  Vec values[VECTORS];
 };
 
 template <class Walk> struct Kernels {
@@ -55,71 +48,13 @@ struct Walks {
 
 } // namespace
 
+// A batched state on the wide walk would spill at two blocks to a multiprocessor.
+#define REDUCE_KERNEL                                                                              \
+  static __global__ __launch_bounds__(                                                             \
+      THREADS, (Reducer::BATCHED && std::is_same_v<Walk, WideWalk> ? 1 : 2)) void
+
 TM_SHARED constexpr int outer_lanes(int width) {
   return VEC_BYTES / width < MAX_OUTER_LANES ? VEC_BYTES / width : MAX_OUTER_LANES;
-}
-
-template <class Elements, tm_fold Fold, int Lanes>
-TM_DEVICE void fold_lanes(const Batch &batch, const Rule &rule, typename Elements::Term *terms) {
-  using Term = typename Elements::Term;
-#pragma unroll
-  for (int lane = 0; lane < Lanes; lane++) {
-    terms[lane] = identity<Fold, Term>();
-#pragma unroll
-    for (int k = 0; k < VECTORS; k++) {
-      const Term term = Elements::term(lane_of<Elements::WIDTH>(batch.values[k], lane), rule);
-      if (lane_of<1>(batch.keep[k], lane).word[0]) {
-        terms[lane] = folded<Fold>(terms[lane], term);
-      }
-    }
-  }
-}
-
-// Apart from the loads, so that all of them are issued before the first is waited for.
-TM_DEVICE void settle_masks(Batch &batch) {
-#pragma unroll
-  for (int k = 0; k < VECTORS; k++) {
-    batch.keep[k] = to_bools(batch.keep[k]);
-  }
-}
-
-// The number of kept elements in each lane, a byte for each.
-TM_DEVICE Vec count_lanes(const Batch &batch) {
-  Vec counts = {};
-#pragma unroll
-  for (int k = 0; k < VECTORS; k++) {
-#pragma unroll
-    for (int i = 0; i < VEC_WORDS; i++) {
-      counts.word[i] += batch.keep[k].word[i];
-    }
-  }
-  return counts;
-}
-
-// Adds a batch to `States` states: one for each lane, or one for all.
-template <class Elements, class Reducer, int Lanes, int States>
-TM_DEVICE void add_batch(const Batch &batch, const Rule &rule, tm_state *states) {
-  if constexpr (Reducer::FOLD == TM_NO_FOLD) {
-#pragma unroll
-    for (int i = 0; i < VECTORS * Lanes; i++) {
-      const Vec element = lane_of<Elements::WIDTH>(batch.values[i / Lanes], i % Lanes);
-      if (lane_of<1>(batch.keep[i / Lanes], i % Lanes).word[0]) {
-        Reducer::add(&states[i % States], Elements::widened(Elements::term(element, rule)));
-      }
-    }
-  } else {
-    typename Elements::Term terms[Lanes];
-    fold_lanes<Elements, Reducer::FOLD, Lanes>(batch, rule, terms);
-#pragma unroll
-    for (int lane = Lanes - 1; lane >= States; lane--) { // as a tree
-      const int parent = (lane - 1) / 2;
-      terms[parent] = folded<Reducer::FOLD>(terms[parent], terms[lane]);
-    }
-#pragma unroll
-    for (int lane = 0; lane < States; lane++) {
-      Reducer::add(&states[lane], Elements::widened(terms[lane]));
-    }
-  }
 }
 
 template <class Walk> TM_DEVICE typename Walk::Index split_of_block(const ReduceArgs<Walk> &args) {
@@ -154,7 +89,7 @@ TM_DEVICE Partial<Reducer> fold_inner(const ReduceArgs<Walk> &args, typename Wal
   int64_t kept = 0;
   for (auto first = (split_of_block(args) * VECTORS * args.team + member) * LANES;
        first < args.mask.reduced.numel; first += VECTORS * spacing * args.splits) {
-    Batch batch;
+    Batch batch = {{}, {}, static_cast<int64_t>(first), static_cast<int64_t>(spacing)};
 #pragma unroll
     for (int k = 0; k < VECTORS; k++) {
       batch.keep[k] = load_lanes<1, LANES>(args.mask.reduced, mask, first + k * spacing);
@@ -178,7 +113,7 @@ TM_DEVICE Partial<Reducer> fold_inner(const ReduceArgs<Walk> &args, typename Wal
 }
 
 template <class Elements, class Reducer, class Walk>
-TM_KERNEL reduce_inner(const __grid_constant__ ReduceArgs<Walk> args) {
+REDUCE_KERNEL reduce_inner(const __grid_constant__ ReduceArgs<Walk> args) {
   const int member = thread_in_block() % args.team;
   const auto output = first_item_of_block(args) + thread_in_block() / args.team;
   const bool exists = output < args.out_walk.numel;
@@ -196,7 +131,7 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
   const auto spacing = static_cast<typename Walk::Index>(args.team);
   for (auto first = split_of_block(args) * VECTORS * spacing + member;
        first < args.mask.reduced.numel; first += VECTORS * spacing * args.splits) {
-    Batch batch = {};
+    Batch batch = {{}, {}, static_cast<int64_t>(first), static_cast<int64_t>(spacing)};
 #pragma unroll
     for (int k = 0; k < VECTORS; k++) {
       if (first + k * spacing < args.mask.reduced.numel) {
@@ -224,7 +159,7 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
 }
 
 template <class Elements, class Reducer, class Walk>
-TM_KERNEL reduce_outer(const __grid_constant__ ReduceArgs<Walk> args) {
+REDUCE_KERNEL reduce_outer(const __grid_constant__ ReduceArgs<Walk> args) {
   constexpr int LANES = outer_lanes(Elements::WIDTH);
   const int columns = THREADS / args.team;
   const int member = thread_in_block() / columns;
@@ -283,9 +218,31 @@ static constexpr bool takes_integers(tm_state_kind kind) {
   return false TM_REDUCTIONS(TM_TAKES_INTEGERS_IF); // NOLINT(misc-redundant-expression)
 }
 
+static constexpr bool locates(tm_state_kind kind) {
+  return kind == TM_STATE_ARGMAX || kind == TM_STATE_ARGMIN;
+}
+
+static bool converts(const tm_reduction &plan) {
+  return plan.compute == TM_FLOAT64 && plan.dtype != TM_FLOAT64;
+}
+
+// To keep the library small, these have kernels for the wide walk alone.
+static bool is_rare(const tm_reduction &plan) {
+  return converts(plan) || (locates(tm_reducer_of(plan.op).state) && plan.compute == TM_INT64);
+}
+
 template <tm_state_kind Kind, class Walk>
 static Kernels<Walk> kernels_for(const tm_reduction &plan) {
-  if constexpr (takes_integers(Kind)) {
+  constexpr bool WIDE = std::is_same_v<Walk, WideWalk>;
+  if constexpr (WIDE && !locates(Kind) && Kind != TM_STATE_MAX && Kind != TM_STATE_MIN) {
+    if (converts(plan)) {
+      const Kernels<Walk> by_width[] = {
+          kernels_of<AsDoubles<1>, Kind, Walk>(), kernels_of<AsDoubles<2>, Kind, Walk>(),
+          kernels_of<AsDoubles<4>, Kind, Walk>(), kernels_of<AsDoubles<8>, Kind, Walk>()};
+      return by_width[width_slot(plan.kept.operand[TM_SELF].width)];
+    }
+  }
+  if constexpr (takes_integers(Kind) && (WIDE || !locates(Kind))) {
     if (!tm_is_floating(plan.dtype)) {
       const Kernels<Walk> by_width[] = {kernels_of<IntegerElements<1>, Kind, Walk>(),
                                         kernels_of<IntegerElements<2>, Kind, Walk>(),
@@ -313,6 +270,7 @@ static Kernels<Walk> kernels_for(const tm_reduction &plan) {
 template <class Walk> static Kernels<Walk> kernels_for(const tm_reduction &plan) {
   switch (tm_reducer_of(plan.op).state) {
     TM_STATES(TM_KERNELS_CASE)
+    TM_BATCHED_STATES(TM_KERNELS_CASE)
   default:
     return kernels_of<IntegerElements<1>, TM_MASK_ALONE, Walk>();
   }
@@ -323,11 +281,14 @@ static Rule rule_of(const tm_reduction &plan) {
   const int width = plan.kept.operand[TM_SELF].width;
   return {plan.op,
           plan.dtype,
+          plan.result,
           out_width,
           tm_is_signed_integer(plan.dtype) && width < 8 ? 1U << (8 * width - 1) : 0,
           (tm_reducer_of(plan.op).traits & TM_COUNTS_CLEAR) != 0,
           plan.reduced.numel,
           plan.multiplicity,
+          plan.correction,
+          plan.eps,
           repeat_value(plan.empty, out_width)};
 }
 
@@ -344,15 +305,6 @@ static bool is_outer(const tm_reduction &plan, int width) {
       kept_stride != 0 && (reduced_stride == 0 || kept_stride < reduced_stride);
   return plan.reduced.numel < VEC_BYTES / width ||
          (kept_is_closer && plan.kept.size[0] >= outer_lanes(width));
-}
-
-// The smallest power of two that reaches `wanted`, up to `most`.
-static int team_of(int64_t wanted, int most) {
-  int team = 1;
-  while (team < wanted && team < most) {
-    team *= 2;
-  }
-  return team;
 }
 
 static Division divide_work(const tm_reduction &plan) {
@@ -401,8 +353,8 @@ tm_status tm_cuda_reduce(tm_context *context, const tm_reduction *plan) {
   const Walks walks = {walk_of(plan->kept, TM_OUT), walk_of(plan->kept, TM_MASK),
                        walk_of(plan->reduced, TM_MASK), walk_of(plan->kept, leader),
                        walk_of(plan->reduced, leader)};
-  return all_narrow(walks.out, walks.mask_kept, walks.mask_reduced, walks.self_kept,
-                    walks.self_reduced)
+  return !is_rare(*plan) && all_narrow(walks.out, walks.mask_kept, walks.mask_reduced,
+                                       walks.self_kept, walks.self_reduced)
              ? launch_reduce<NarrowWalk>(context, *plan, walks)
              : launch_reduce<WideWalk>(context, *plan, walks);
 }

@@ -1,14 +1,8 @@
 // The passes over a mask alone: its values, its bits, its counts and the check of their total.
+#include "asserts.cuh"
 #include "mask_index.cuh"
 
-#include <stdio.h>
-#include <string.h>
-
 namespace {
-
-struct Name {
-  char letters[sizeof(tm_context::name)];
-};
 
 template <class Walk> struct MaskArgs {
   Name name;
@@ -33,20 +27,6 @@ template <class Walk> struct ScanArgs {
 
 } // namespace
 
-static Name name_of(const tm_context *context) {
-  Name name;
-  memcpy(name.letters, context->name, sizeof name.letters);
-  return name;
-}
-
-// Letter by letter, so that printf needs no pointer into a kernel's arguments.
-TM_DEVICE void print_name(const Name &name) {
-#pragma unroll 1
-  for (int i = 0; name.letters[i]; i++) {
-    printf("%c", name.letters[i]);
-  }
-}
-
 template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk> args) {
   const Vec bytes = load_lanes<1>(args.walk, args.mask, vector_start<Walk, VEC_BYTES, 1>(0));
   if (__syncthreads_or((union_of_words(bytes) & 0xfefefefeU) != 0) && thread_in_block() == 0) {
@@ -60,15 +40,7 @@ template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk
 TM_DEVICE void conclude(const Tally &args, int64_t total) {
   args.before_group[args.groups] = total;
   const int64_t count = total * args.multiplicity;
-  if (!tm_count_fits(args.check, count, args.offered)) {
-    print_name(args.name);
-    printf(": mask selects %lld %s %lld\n", static_cast<long long>(count),
-           tm_count_wording(args.purpose), static_cast<long long>(args.offered));
-    if (args.check == TM_CHECK_EXACT) {
-      TM_DEVICE_FAIL("mask selects another number than is on offer, and check is exact");
-    }
-    TM_DEVICE_FAIL("mask selects more than is on offer");
-  }
+  check_count(args.name, args.check, args.purpose, count, args.offered);
   if (args.count) {
     *args.count = count;
   }
@@ -149,9 +121,15 @@ tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report) {
   plan->tile = TILE;
   plan->tiles = divide_up(plan->positions, TILE);
   const int64_t bit_bytes = plan->mask_repeats ? 0 : divide_up(plan->positions, WORD) * 4;
-  TM_TRY(take_scratch(context, count_bytes(*plan) + bit_bytes, &plan->tile_counts));
+  plan->tile_counts = plan->index;
+  if (!plan->index) {
+    TM_TRY(take_scratch(context, count_bytes(*plan) + bit_bytes, &plan->tile_counts));
+  }
   uint64_t *const bits = reinterpret_cast<uint64_t *>(plan->tile_counts) + count_bytes(*plan) / 8;
   plan->bits = plan->mask_repeats ? nullptr : bits;
+  if (plan->scanned) {
+    return TM_OK;
+  }
 
   const int64_t groups = group_count(*plan);
   // A caller that wants the count first will offer exactly that many rows.

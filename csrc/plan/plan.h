@@ -29,19 +29,38 @@ typedef struct {
   const tm_view *shape;
   int row_dims; // trailing dimensions of `shape` that the mask does not have
   tm_purpose purpose;
+  bool by_position; // even where the mask repeats, so that its scan suits any rows
+  int64_t *index;
+  bool scanned;
 } tm_request;
 
+tm_status tm_plan_selection(tm_context *context, tm_selection *plan, const tm_request *asked,
+                            const tm_packed *packed);
+tm_status tm_check_count(tm_context *context, tm_purpose purpose, const tm_packed *packed,
+                         int64_t count);
 tm_status tm_plan_compress(tm_context *context, const tm_request *asked, tm_packed *out,
                            const void *fill);
 tm_status tm_plan_expand(tm_context *context, const tm_request *asked, const tm_view *self,
                          const tm_packed *rows, bool accumulate);
 
+// samples.c
+
+// `base` is what the spread side of an expand starts from, and NULL for a compress.
+tm_status tm_plan_samples(tm_context *context, const tm_request *asked, int batch_dims,
+                          const tm_packed *packed, const void *fill, const tm_view *base);
+
 // reduce.c
 
-// `self` is NULL where the mask alone is reduced, and `empty` for the reduction's default.
+tm_dtype tm_computed_in(tm_dtype dtype, tm_dtype result);
+// `self` is NULL where the mask alone is reduced.
 tm_status tm_plan_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
-                         uint64_t dims, tm_reduce_op op, const void *empty);
+                         const tm_statistic *asked);
 // Stores `times` the number of set elements.
 tm_status tm_plan_count(tm_context *context, int64_t *count, const tm_view *mask, int64_t times);
+
+// rescale.c
+
+tm_status tm_plan_rescale(tm_context *context, const tm_view *out, const tm_view *self,
+                          const tm_view *mask, const tm_statistic *asked);
 
 #endif

@@ -37,7 +37,9 @@ static tm_status reduce(tm_context *context, tm_reduction *plan, void *out, int 
     result->stride[d] = d == 0 ? out_width : result->stride[d - 1] * plan->kept.size[d - 1];
   }
   tm_nest_sort(&plan->kept, self ? TM_SELF : TM_MASK);
-  tm_nest_sort(&plan->reduced, self ? TM_SELF : TM_MASK);
+  if (!(tm_reducer_of(plan->op).traits & TM_LOCATES)) {
+    tm_nest_sort(&plan->reduced, self ? TM_SELF : TM_MASK);
+  }
   if (!self) {
     factor_out_repeats(plan);
   }
@@ -46,15 +48,32 @@ static tm_status reduce(tm_context *context, tm_reduction *plan, void *out, int 
   return context->backend->reduce(context, plan);
 }
 
-tm_dtype tm_reduced_dtype(tm_reduce_op op, tm_dtype dtype) {
+tm_dtype tm_reduced_dtype(tm_reduce_op op, tm_dtype dtype, tm_dtype wanted) {
   const int traits = tm_reducer_of(op).traits;
-  if (tm_is_floating(dtype)) {
-    return dtype;
-  }
-  if (dtype == TM_OPAQUE || dtype == TM_UINT64 || !(traits & TM_TAKES_INTEGERS)) {
+  const bool is_real = tm_is_floating(dtype);
+  if (dtype == TM_OPAQUE || dtype == TM_UINT64) {
     return TM_OPAQUE;
   }
-  return traits & TM_WIDENS_INTEGERS ? TM_INT64 : dtype;
+  if (traits & TM_LOCATES) {
+    return wanted == TM_OPAQUE || wanted == TM_INT64 ? TM_INT64 : TM_OPAQUE;
+  }
+  if (tm_is_floating(wanted)) {
+    return is_real || !(traits & TM_RESCALES) ? wanted : TM_OPAQUE;
+  }
+  if (is_real || !(traits & TM_TAKES_INTEGERS)) {
+    return is_real && wanted == TM_OPAQUE ? dtype : TM_OPAQUE;
+  }
+  if (wanted == TM_OPAQUE) {
+    return traits & TM_WIDENS_INTEGERS ? TM_INT64 : dtype;
+  }
+  return traits & TM_WIDENS_INTEGERS && wanted != TM_BOOL ? wanted : TM_OPAQUE;
+}
+
+tm_dtype tm_computed_in(tm_dtype dtype, tm_dtype result) {
+  if (!tm_is_floating(dtype)) {
+    return tm_is_floating(result) ? TM_FLOAT64 : TM_INT64;
+  }
+  return dtype == TM_FLOAT64 || result == TM_FLOAT64 ? TM_FLOAT64 : TM_FLOAT32;
 }
 
 // `number` as an element, where an infinity is the end of an integer's range.
@@ -77,21 +96,30 @@ static tm_value element_of(double number, tm_dtype dtype, int width) {
 }
 
 tm_status tm_plan_reduce(tm_context *context, void *out, const tm_view *self, const tm_view *mask,
-                         uint64_t dims, tm_reduce_op op, const void *empty) {
+                         const tm_statistic *asked) {
+  const tm_reducer reducer = tm_reducer_of(asked->op);
   tm_reduction plan;
-  plan.op = op;
+  plan.op = asked->op;
   plan.dtype = self ? self->dtype : TM_BOOL;
+  plan.result = tm_reduced_dtype(plan.op, plan.dtype, asked->result);
+  plan.compute = tm_computed_in(plan.dtype, plan.result);
+  plan.correction = reducer.traits & TM_CORRECTS ? asked->correction : 0;
+  plan.eps = asked->eps;
   plan.multiplicity = 1;
-  const tm_dtype result = tm_reduced_dtype(op, plan.dtype);
-  const int width = result == TM_INT64 ? (int)sizeof(int64_t) : self ? self->width : 1;
-  plan.empty = element_of(empty ? 0 : tm_reducer_of(op).empty, result, width);
-  if (empty) {
-    memcpy(&plan.empty, empty, (size_t)width);
+  const int width = tm_width_of(plan.result);
+  plan.empty = element_of(asked->empty ? 0 : reducer.empty, plan.result, width);
+  if (asked->empty) {
+    memcpy(&plan.empty, asked->empty, (size_t)width);
   }
-  return reduce(context, &plan, out, width, self, mask, dims);
+  return reduce(context, &plan, out, reducer.traits & TM_RESCALES ? (int)sizeof(tm_terms) : width,
+                self, mask, asked->dims);
 }
 
 tm_status tm_plan_count(tm_context *context, int64_t *count, const tm_view *mask, int64_t times) {
-  tm_reduction plan = {.op = TM_COUNT, .dtype = TM_BOOL, .multiplicity = times};
+  tm_reduction plan = {.op = TM_COUNT,
+                       .dtype = TM_BOOL,
+                       .result = TM_INT64,
+                       .compute = TM_INT64,
+                       .multiplicity = times};
   return reduce(context, &plan, count, sizeof *count, NULL, mask, ~UINT64_C(0));
 }

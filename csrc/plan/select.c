@@ -4,13 +4,13 @@
 #include <inttypes.h>
 #include <string.h>
 
-static tm_status check_count(tm_context *context, const tm_request *asked, const tm_packed *packed,
-                             int64_t count) {
+tm_status tm_check_count(tm_context *context, tm_purpose purpose, const tm_packed *packed,
+                         int64_t count) {
   if (tm_count_fits(packed->check, count, packed->rows)) {
     return TM_OK;
   }
   return tm_fail(context, TM_BAD_COUNT, "mask selects %" PRId64 " %s %" PRId64 "%s", count,
-                 tm_count_wording(asked->purpose), packed->rows,
+                 tm_count_wording(purpose), packed->rows,
                  packed->check == TM_CHECK_EXACT ? " and check is \"exact\"" : "");
 }
 
@@ -38,8 +38,8 @@ static void plan_row(tm_selection *plan, const tm_nest *nest, int dims) {
   tm_nest_walk(nest, TM_SELF, contiguous, dims, &plan->pieces);
 }
 
-static tm_status plan_selection(tm_context *context, tm_selection *plan, const tm_request *asked,
-                                const tm_packed *packed) {
+tm_status tm_plan_selection(tm_context *context, tm_selection *plan, const tm_request *asked,
+                            const tm_packed *packed) {
   const tm_view *shape = asked->shape;
   plan->width = asked->spread ? asked->spread->width : (int)sizeof(int64_t);
   plan->dtype = asked->spread ? asked->spread->dtype : TM_INT64;
@@ -61,7 +61,8 @@ static tm_status plan_selection(tm_context *context, tm_selection *plan, const t
   const int64_t *mask_stride = nest.operand[TM_MASK].stride;
   const bool may_cut = packed->check == TM_CHECK_NONE && packed->rows != TM_ROWS_AS_NEEDED;
   plan->multiplicity = 1;
-  for (; asked->spread && nest.numel > 0 && row_dims < nest.ndim; row_dims++) {
+  for (; asked->spread && !asked->by_position && nest.numel > 0 && row_dims < nest.ndim;
+       row_dims++) {
     const int64_t longer = plan->multiplicity * nest.size[row_dims];
     if (mask_stride[row_dims] != 0 || (may_cut && packed->rows % longer != 0)) {
       break;
@@ -74,7 +75,7 @@ static tm_status plan_selection(tm_context *context, tm_selection *plan, const t
   plan->mask_repeats = false;
   for (int d = row_dims; d < nest.ndim; d++) {
     plan->positions *= nest.size[d];
-    plan->mask_repeats |= mask_stride[d] == 0;
+    plan->mask_repeats |= mask_stride[d] == 0 && !asked->index;
   }
   tm_nest_walk(&nest, TM_MASK, row_dims, nest.ndim, &plan->mask);
   tm_nest_walk(&nest, TM_SELF, row_dims, nest.ndim, &plan->spread);
@@ -84,6 +85,8 @@ static tm_status plan_selection(tm_context *context, tm_selection *plan, const t
   plan->base_kind = TM_BASE_IN_PLACE;
   plan->base = NULL;
   plan->accumulate = false;
+  plan->index = asked->index;
+  plan->scanned = asked->scanned;
   return TM_OK;
 }
 
@@ -109,7 +112,7 @@ static tm_status scan(tm_context *context, tm_selection *plan, const tm_request 
   }
   if (counts_first(plan) && packed->check != TM_CHECK_NONE) {
     TM_TRY(count_broadcast(context, plan, asked, &count));
-    TM_TRY(check_count(context, asked, packed, count));
+    TM_TRY(tm_check_count(context, asked->purpose, packed, count));
   }
   if (plan->positions > 0) {
     plan->count = &count;
@@ -118,7 +121,7 @@ static tm_status scan(tm_context *context, tm_selection *plan, const tm_request 
     TM_TRY(status);
   }
   if (!as_needed) {
-    TM_TRY(check_count(context, asked, packed, count));
+    TM_TRY(tm_check_count(context, asked->purpose, packed, count));
   }
   if (packed->count && context->backend->synchronous) {
     *packed->count = count;
@@ -132,7 +135,7 @@ tm_status tm_plan_compress(tm_context *context, const tm_request *asked, tm_pack
                            const void *fill) {
   const bool as_needed = out->rows == TM_ROWS_AS_NEEDED;
   tm_selection plan;
-  TM_TRY(plan_selection(context, &plan, asked, out));
+  TM_TRY(tm_plan_selection(context, &plan, asked, out));
   const bool allocates_first = as_needed && counts_first(&plan);
   TM_TRY(allocates_first ? count_broadcast(context, &plan, asked, out->count)
                          : scan(context, &plan, asked, out));
@@ -181,7 +184,7 @@ tm_status tm_plan_expand(tm_context *context, const tm_request *asked, const tm_
                          const tm_packed *rows, bool accumulate) {
   const tm_view *out = asked->spread;
   tm_selection plan;
-  TM_TRY(plan_selection(context, &plan, asked, rows));
+  TM_TRY(tm_plan_selection(context, &plan, asked, rows));
   plan.accumulate = accumulate;
   bool copy_first = false;
   if (out->data != self->data) {

@@ -43,6 +43,7 @@ public:
   Call(const c10::OperatorHandle &op, Arguments arguments);
 
   const IValue &operator[](size_t index) const { return arguments_[index]; }
+  bool has(size_t index) const { return index < arguments_.size(); }
   bool in_place() const { return in_place_; }
   bool is_meta() const { return device_.is_meta(); }
 

@@ -58,6 +58,9 @@ void Derivative::bind(const c10::FunctionSchema &schema) {
     }
   };
   bind_reads(tangent, true);
+  for (const char *name : constants_) {
+    covered[index_of(name, c10::TypeKind::TensorType)] = true;
+  }
   for (const char *name : numbers_) {
     linear_in.push_back(index_of(name, c10::TypeKind::AnyType));
   }

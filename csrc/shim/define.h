@@ -9,7 +9,7 @@ namespace torchmask {
 
 // Serves CPU, CUDA and Meta, every overload and the in-place form: it checks, allocates and, unless
 // the call is Meta, runs the C core.
-using Results = std::array<Tensor, 2>; // as many as the schema returns
+using Results = std::array<Tensor, 3>; // as many as the schema returns
 using Kernel = Results (*)(Call &);
 
 struct Operator {

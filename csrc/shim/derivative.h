@@ -112,6 +112,12 @@ public:
     return *this;
   }
 
+  // For a tensor that is no mask, and yet has no gradient.
+  Derivative &constant(const char *name) {
+    constants_.push_back(name);
+    return *this;
+  }
+
   // Checks every name against `schema`, and finds its place there.
   void bind(const c10::FunctionSchema &schema);
 
@@ -128,7 +134,7 @@ private:
   Derivative(Formula tangent = {}, std::vector<const char *> numbers = {})
       : tangent(std::move(tangent)), numbers_(std::move(numbers)) {}
 
-  std::vector<const char *> numbers_;
+  std::vector<const char *> numbers_, constants_;
 };
 
 // The kernel of the Autograd key. `functional` is `op`, or its out-of-place form.

@@ -46,6 +46,14 @@ def test_nor_does_the_default_scale(normalize):
     assert traces(lambda x: normalize(x.exp()), [[torch.rand(3, n, 4)] for n in (5, 7, 11)]) == 1
 
 
+def test_nor_do_the_defaults_of_the_statistics():
+    def defaults(x, y, mask):
+        loss = torchmask.linear_cross_entropy(x, y[0], mask[..., 0].long())
+        return torchmask.masked_whiten(x, mask), torchmask.masked_log_softmax(x, mask), loss
+
+    assert traces(defaults, [inputs(4, 5), inputs(7, 6)]) == 1
+
+
 def test_a_float_that_changes_is_followed():
     compiled = torch.compile(torchmask.normalize, backend="aot_eager", dynamic=True)
     for number in (2.0, 4.0):

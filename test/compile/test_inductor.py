@@ -37,7 +37,8 @@ def test_one_graph_in_the_default_mode(device):
         assert_matches_stock(compiled, CASES, device, inputs(dtype=torch.float64))
     assert counter.frame_count == 1
     targets = " ".join(str(node.target) for node in counter.graphs[0].graph.nodes)
-    assert all(f"torchmask.{name.split(',')[0]}." in targets for name in CASES)
+    operators = {name.split(",")[0] for name in CASES} - {"unpad"}  # which is made of others
+    assert all(f"torchmask.{name}." in targets for name in operators)
 
 
 def test_one_full_graph_for_many_shapes(device):

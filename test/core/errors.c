@@ -36,9 +36,15 @@ static void check_arguments(void) {
   rejected(tm_unpack(begin_call(), opaque, opaque, mask, &rows, true), "accumulate");
   rejected(tm_masked_scatter(begin_call(), out, x, mask, &unsized), "number of rows");
   rejected(tm_masked_scatter(begin_call(), out, wide, mask, &rows), "width");
-  rejected(tm_masked_reduce(begin_call(), out->data, integers, mask, 1, TM_MEAN, &zero), "dtype");
-  rejected(tm_masked_reduce(begin_call(), out->data, wide, mask, 1, TM_SUM, &zero), "dtype");
-  rejected(tm_masked_reduce(begin_call(), out->data, x, shorter, 1, TM_SUM, &zero), "size 5 to 6");
+  rejected(tm_masked_reduce(begin_call(), out->data, integers, mask,
+                            &(tm_statistic){.op = TM_MEAN, .dims = 1, .empty = &zero}),
+           "dtype");
+  rejected(tm_masked_reduce(begin_call(), out->data, wide, mask,
+                            &(tm_statistic){.op = TM_SUM, .dims = 1, .empty = &zero}),
+           "dtype");
+  rejected(tm_masked_reduce(begin_call(), out->data, x, shorter,
+                            &(tm_statistic){.op = TM_SUM, .dims = 1, .empty = &zero}),
+           "size 5 to 6");
   rejected(tm_bool_reduce(begin_call(), out->data, mask, 1, TM_SUM), "count, any or all");
 
   const tm_view *image = &new_tensor(&(extents){3, {1, 2, 2}}, TM_FLOAT32, 4, CONTIGUOUS)->view;
@@ -81,7 +87,8 @@ static void check_mask_value(int operation) {
   } else if (operation == 2) {
     status = tm_masked_scatter(begin_call(), x, x, &mask->view, &rows);
   } else {
-    status = tm_masked_reduce(begin_call(), out->data, x, &mask->view, 3, TM_SUM, &zero);
+    status = tm_masked_reduce(begin_call(), out->data, x, &mask->view,
+                              &(tm_statistic){.op = TM_SUM, .dims = 3, .empty = &zero});
   }
   end_call(status, TM_BAD_MASK_VALUE, target_assertion() ? "operator: a uint8 mask" : "uint8 mask");
   end_case();
@@ -125,7 +132,8 @@ static void check_refused_memory(void) {
   begin_call()->scratch = refuse_scratch;
   end_call(tm_pack(&call_context, &rows, x, mask, &zero), TM_CALLBACK_FAILED, "memory");
   begin_call()->scratch = refuse_scratch;
-  end_call(tm_masked_reduce(&call_context, rows.data, x, mask, 1, TM_SUM, &zero),
+  end_call(tm_masked_reduce(&call_context, rows.data, x, mask,
+                            &(tm_statistic){.op = TM_SUM, .dims = 1, .empty = &zero}),
            TM_CALLBACK_FAILED, "memory");
   end_case();
 

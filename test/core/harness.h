@@ -52,6 +52,8 @@ void check_bool_algebra(const scenario *given);
 void check_normalize(const scenario *given);
 void check_masked_reduce(const scenario *given);
 void check_bool_reduce(const scenario *given);
+void check_statistics(const scenario *given);
+void check_samples(const scenario *given);
 void check_lopsided_masks(void);
 void check_ingest(void);
 void check_long_sums(void);

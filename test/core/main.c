@@ -27,6 +27,8 @@ static const suite SUITES[] = {
     {"normalize", check_normalize, check_ingest},
     {"masked_reduce", check_masked_reduce, check_long_sums},
     {"bool_reduce", check_bool_reduce, NULL},
+    {"statistics", check_statistics, NULL},
+    {"samples", check_samples, NULL},
     {"errors", NULL, check_errors},
     {"overlap", NULL, check_overlap},
     {"sparse_memory", NULL, check_sparse_memory},

@@ -109,11 +109,11 @@ static void run_masked_reduce(const reduction *of) {
 
   const schedule usual = call_schedule;
   call_schedule = SHUFFLED;
-  SUCCEEDS(tm_masked_reduce(begin_call(), again->view.data, self, &of->mask->view, of->dims, of->op,
-                            empty));
+  SUCCEEDS(tm_masked_reduce(begin_call(), again->view.data, self, &of->mask->view,
+                            &(tm_statistic){.op = of->op, .dims = of->dims, .empty = empty}));
   call_schedule = usual;
-  SUCCEEDS(tm_masked_reduce(begin_call(), out->view.data, self, &of->mask->view, of->dims, of->op,
-                            empty));
+  SUCCEEDS(tm_masked_reduce(begin_call(), out->view.data, self, &of->mask->view,
+                            &(tm_statistic){.op = of->op, .dims = of->dims, .empty = empty}));
   EXPECT(memcmp(out->view.data, again->view.data, (size_t)(outputs * width)) == 0);
 
   tally *tallies = take_tallies(of);

@@ -23,12 +23,14 @@ static float value_at(int64_t row, int64_t column) {
 static void check_sums(const tm_view *far, const tm_view *column_mask) {
   const float empty = -1;
   const tensor *down = new_array(ROW_LENGTH, TM_FLOAT32, sizeof(float));
-  SUCCEEDS(tm_masked_reduce(begin_call(), down->view.data, far, column_mask, 1, TM_SUM, &empty));
+  SUCCEEDS(tm_masked_reduce(begin_call(), down->view.data, far, column_mask,
+                            &(tm_statistic){.op = TM_SUM, .dims = 1, .empty = &empty}));
   for (int64_t i = 0; i < ROW_LENGTH; i++) {
     EXPECT(read_real(actual(down, &down->shape, i), TM_FLOAT32) == value_at(0, i) + value_at(2, i));
   }
   const tensor *across = new_array(ROWS, TM_FLOAT32, sizeof(float));
-  SUCCEEDS(tm_masked_reduce(begin_call(), across->view.data, far, column_mask, 2, TM_AMAX, &empty));
+  SUCCEEDS(tm_masked_reduce(begin_call(), across->view.data, far, column_mask,
+                            &(tm_statistic){.op = TM_AMAX, .dims = 2, .empty = &empty}));
   for (int64_t row = 0; row < ROWS; row++) {
     write_real(modelled(across, &across->shape, row), TM_FLOAT32,
                row == DROPPED ? empty : value_at(row, 15));

@@ -11,6 +11,7 @@ from support import python
 import torchmask
 
 KERNEL_TOPICS = ["selection", "blend", "bool", "reduce", "normalize", "layouts", "masks"]
+KERNEL_TOPICS += ["statistics", "samples"]
 
 
 @pytest.mark.skipif("TORCHMASK_CPU" in os.environ, reason="a kernel set is forced")

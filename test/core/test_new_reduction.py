@@ -11,13 +11,13 @@ import pytest
 
 from tools.toolchain import ROOT
 
-# Welford's variance, which no fold can express.
+# Welford's variance: unlike the core's own, it has no fold and takes one element at a time.
 VARIANCE = """
-TM_REDUCER void tm_moments_start(tm_state *s, tm_arithmetic in) {
+TM_REDUCER void tm_welford_start(tm_state *s, tm_arithmetic in) {
   (void)in;
   s->field[0] = s->field[1] = s->field[2] = tm_real(0);
 }
-TM_REDUCER void tm_moments_combine(tm_state *s, tm_arithmetic in, const tm_state *other) {
+TM_REDUCER void tm_welford_combine(tm_state *s, tm_arithmetic in, const tm_state *other) {
   (void)in;
   const double count = s->field[0].real + other->field[0].real;
   const double gap = other->field[1].real - s->field[1].real;
@@ -26,11 +26,11 @@ TM_REDUCER void tm_moments_combine(tm_state *s, tm_arithmetic in, const tm_state
   s->field[1].real += gap * share;
   s->field[0].real = count;
 }
-TM_REDUCER void tm_moments_add(tm_state *s, tm_arithmetic in, tm_wide x) {
+TM_REDUCER void tm_welford_add(tm_state *s, tm_arithmetic in, tm_wide x) {
   const tm_state one = {{tm_real(1), x, tm_real(0), tm_real(0)}};
-  tm_moments_combine(s, in, &one);
+  tm_welford_combine(s, in, &one);
 }
-TM_REDUCER tm_wide tm_var_finish(const tm_state *s, tm_arithmetic in, tm_tally tally) {
+TM_REDUCER tm_wide tm_spread_finish(const tm_state *s, tm_arithmetic in, tm_tally tally) {
   (void)in;
   return tm_real(s->field[2].real / (double)tally.counted);
 }
@@ -57,8 +57,8 @@ int main(void) {
       *actual(mask, shape, at) = !one_in(4) || at < shape->size[1] || at % shape->size[1] == 0;
       write_real(actual(x, shape, at), dtype, *actual(mask, shape, at) ? 1e4 + below(9) : NAN);
     }
-    SUCCEEDS(tm_masked_reduce(begin_call(), out->view.data, &x->view, &mask->view, 1U << dim,
-                              TM_VAR, NULL));
+    SUCCEEDS(tm_masked_reduce(begin_call(), out->view.data, &x->view, &mask->view,
+                              &(tm_statistic){.op = TM_SPREAD, .dims = 1U << dim}));
     for (int64_t j = 0; j < shape->size[!dim]; j++) {
       double count = 0, sum = 0, squares = 0;
       for (int pass = 0; pass < 2; pass++) {
@@ -93,9 +93,9 @@ def tree(tmp_path_factory):
         assert count == 1
         path.write_text(changed)
 
-    insert("torchmask.h", "  TM_SUM,", "TM_VAR,")  # first, so that every other number changes
-    insert("reducers.h", r"X\(TM_STATE_SUM,", "X(TM_STATE_MOMENTS, moments, TM_NO_FOLD, 3, 3) ")
-    insert("reducers.h", r"X\(TM_SUM,", "X(TM_VAR, TM_STATE_MOMENTS, tm_var_finish, 0, NAN) ")
+    insert("torchmask.h", "  TM_SUM,", "TM_SPREAD,")  # first, so that every other number changes
+    insert("reducers.h", r"X\(TM_STATE_SUM,", "X(TM_STATE_WELFORD, welford, TM_NO_FOLD, 3, 3) ")
+    insert("reducers.h", r"X\(TM_SUM,", "X(TM_SPREAD, TM_STATE_WELFORD, tm_spread_finish, 0, NAN) ")
     insert("reducers.h", "// Sum and mean", VARIANCE)
     return folder
 

@@ -106,6 +106,10 @@ print("sound so far", flush=True)
 FAULTS = {
     "pack": ("tm.pack(x, mask, 5)", "pack: mask selects 120000 rows, but size is 5"),
     "pack, exact": ("tm.pack(x, mask[:, 0, 0], 5, check='exact')", "check is exact"),
+    "pack, samples": (
+        "mask[:2] = False; tm.pack(x, mask, 5, batch_dims=1)",
+        "pack: in sample 2, mask selects 40000 rows, but size is 5",
+    ),
     "masked_scatter": ("tm.masked_scatter_(x, mask, std)", "mask selects more than is on offer"),
     "uint8 mask": ("tm.where(mask.byte() * 2, x, 0)", "where: a uint8 mask may hold only 0 and 1"),
     "std": ("tm.normalize(x.half(), [0], std * 1e-8)", "std is zero"),

@@ -95,7 +95,7 @@ def test_no_kernel_keeps_data_in_local_memory(compiled):
     assert len(functions) >= report.count("Compiling entry function") > 0
     for name, stack, spilled in functions:
         assert int(spilled) == 0, name
-        prints = "_groups" in name or "check_mask" in name  # printf's arguments are on the stack
+        prints = "_groups" in name or "check_" in name  # printf's arguments are on the stack
         assert int(stack) <= (32 if prints else 0), name
 
 
@@ -105,6 +105,7 @@ def test_no_kernel_keeps_data_in_local_memory(compiled):
         ("scan.cu", "a uint8 mask may hold only 0 and 1"),
         ("scan.cu", "mask selects more than is on offer"),
         ("scan.cu", "check is exact"),
+        ("samples.cu", "mask selects more than is on offer"),
         ("normalize.cu", "std is zero"),
     ],
 )

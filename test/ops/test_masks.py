@@ -44,7 +44,7 @@ def test_a_computed_bool_is_0_or_1(device):
     assert run(torchmask.masked_sum, device, mask, mask).item() == 3
 
 
-@each_case(without="unmasked bool")
+@each_case(without="unmasked bool tokens")
 def test_a_uint8_mask_works_with_a_warning(device, case):
     x, y, mask = inputs()
     with pytest.warns(UserWarning, match=r"uint8 mask is deprecated.*\.bool\(\)"):
@@ -52,7 +52,7 @@ def test_a_uint8_mask_works_with_a_warning(device, case):
     assert_close(result, case.stock(x, y, mask))
 
 
-@each_case(without="unmasked bool")
+@each_case(without="unmasked bool tokens")
 @pytest.mark.filterwarnings("ignore:.*uint8 mask")
 def test_a_uint8_value_above_1_is_an_error(case):
     x, y, mask = inputs()
@@ -78,7 +78,7 @@ def test_bytes_between_the_elements_of_a_uint8_mask_are_not_checked(device):
     assert run(torchmask.where, device, mask, 1, 0).tolist() == [1, 0] * 50
 
 
-@each_case(without="unmasked")
+@each_case(without="unmasked tokens")
 def test_another_dtype_is_an_error_that_suggests_bool(device, case):
     x, y, mask = inputs()
     wrong = [torch.float32, torch.int64, torch.int8] + [torch.uint8] * ("bool" in case.traits)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from catalogue import CASES, inputs
+from catalogue import CASES, HEADS, inputs
 from support import describe, twin
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -40,10 +40,10 @@ def calls_in_catalogue():
 
     # The first sees the public operators, and the second those that they call.
     for mode, method in ((TorchFunctionMode, "function"), (TorchDispatchMode, "dispatch")):
-        for case in CASES.values():
+        for call in (*(case.ours for case in CASES.values()), *HEADS):
             x, y, mask = inputs()
             with type("Noting", (mode,), {f"__torch_{method}__": note})():
-                case.ours(x.permute(1, 2, 0).contiguous().permute(2, 0, 1), y, mask)
+                call(x.permute(1, 2, 0).contiguous().permute(2, 0, 1), y, mask)
     return found
 
 
@@ -88,12 +88,15 @@ def test_the_packet_finds_the_right_overload(name):
 
 
 def test_only_sizes_that_depend_on_data_are_tagged():
-    for tag in (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe):
-        assert [name for name in OPERATORS if tag in overload(name).tags] == [
-            "_mask_indices_dynamic.default",
-            "_pack_dynamic.default",
-            "masked_select.default",
-        ]
+    def tagged(tag):
+        return {name for name in OPERATORS if tag in overload(name).tags}
+
+    dynamic = {
+        f"{name}.default" for name in ("_mask_indices_dynamic", "_pack_dynamic", "masked_select")
+    }
+    dynamic.add("_pack_dynamic.first")
+    assert tagged(torch.Tag.dynamic_output_shape) == dynamic
+    assert tagged(torch.Tag.cudagraph_unsafe) == {*dynamic, "_linear_cross_entropy.counted"}
 
 
 def test_fake_results_whose_size_depends_on_data():

@@ -42,16 +42,30 @@ def parameter(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
 
-def test_unpad_sequences(device, example):
-    def stock(hidden, mask, weight, _capacity):
-        output = hidden.new_zeros(*mask.shape, len(weight))
-        output[mask] = hidden[mask] @ weight.t()
-        pooled = torch.stack([row[keep].mean(0) for row, keep in zip(output, mask, strict=True)])
-        return output, pooled, functional.pad(mask.sum(1).cumsum(0), (1, 0)).int()
+def test_varlen_attention(device, example):
+    module = example("varlen_attention")
+    masks = torch.arange(8) < torch.tensor([[3, 8, 5], [1, 0, 2], [8, 8, 8]])[..., None]
+    for mask in masks:
+        args = parameter(3, 8, 8), mask.long(), parameter(24, 8), 2
+        expected = results_and_gradients(module.stock_attention, "cpu", args, syncs=True)
+        assert_close(results_and_gradients(module.attention, device, args, syncs=True), expected)
 
-    masks = torch.arange(8) < torch.tensor([[3, 8, 5], [1, 2, 2], [8, 8, 4]])[..., None]
-    calls = [(parameter(3, 8, 6), mask.clone(), parameter(4, 6), 20) for mask in masks]
-    assert_replaces(example("unpad_sequences").encode, stock, device, *calls)
+
+def test_ppo_step(device, example):
+    module = example("ppo_step")
+
+    def call():
+        logits, *rest = module.rollout(4, 16, 9)
+        wide = [each.double() if each.is_floating_point() else each for each in rest]
+        return logits.double().requires_grad_(), *wide
+
+    assert_replaces(module.ppo_loss, module.stock_ppo_loss, device, call(), call())
+
+
+def test_moe_layer(device, example):
+    module = example("moe_layer")
+    calls = [(parameter(40, 6), parameter(4, 6), parameter(4, 6, 6), 11) for _ in range(2)]
+    assert_replaces(module.moe, module.stock_moe, device, *calls)
 
 
 def test_mlm_head(device, example):
@@ -67,13 +81,14 @@ def test_mlm_head(device, example):
 
 def test_filter_boxes(device, example):
     def stock(boxes, scores, labels, threshold, capacity):
-        keep = scores > threshold
-        spare = capacity - int(keep.sum())  # a negative padding crops
+        passed = scores > threshold
+        keep = passed & (scores >= scores.sort().values[-capacity])
+        spare = capacity - int(keep.sum())
         return (
             functional.pad(boxes[keep], (0, 0, 0, spare)),
             functional.pad(scores[keep], (0, spare)),
             functional.pad(labels[keep], (0, spare), value=-1),
-            torch.tensor(max(-spare, 0)),
+            passed.sum() - keep.sum(),
         )
 
     def call(passing):
@@ -112,7 +127,9 @@ def test_train_depth(example, capsys):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("unpad_sequences", "cu_seqlens [0, 3, 11, 16]"),
+        ("varlen_attention", "agrees with stock"),
+        ("ppo_step", "agrees with stock"),
+        ("moe_layer", "agrees with stock"),
         ("mlm_head", "204 rows instead of 1024"),
         ("filter_boxes", "above 0.755: 10 kept, 14 did not fit"),
         ("fill_border", "corner [1.0, 0.0, 0.0]"),

@@ -117,6 +117,15 @@ def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **optio
     return _laid_out_like(expected, result.to(expected.dtype))
 
 
+def _without_dtype(op: Any, opaque: Opaque, self: Tensor, *args: Any, **options: Any) -> Any:
+    """As for `_normalize`."""
+    if torch.__version__ >= "2.14" or not aot.is_making_a_package() or not options.get("dtype"):
+        return NotImplemented
+    dtype = opaque(op, self, *args, **options).dtype
+    exact = self.to(torch.promote_types(self.dtype, dtype))
+    return opaque(op, exact, *args, **options | {"dtype": None}).to(dtype)
+
+
 def _no_host_operands(op: Any, rule: Any, opaque: Opaque, *args: Any, **options: Any) -> Any:
     """A kernel reads a CPU operand at its launch, so a CUDA graph would replay the old number.
 
@@ -153,6 +162,12 @@ def _register() -> None:
         rules |= dict.fromkeys(overloads(name), rule)
     for op, rule in rules.items():
         aot.register_decomposition(op, partial(_no_host_operands, op, partial(rule, op)))
+    typed = (
+        getattr(ops, f"masked_{name}").default
+        for name in ("var", "std", "logsumexp", "softmax", "log_softmax")
+    )
+    for op in (ops.masked_sum.dtype, ops.masked_mean.dtype, *typed):
+        aot.register_decomposition(op, partial(_without_dtype, op))
 
 
 _register()

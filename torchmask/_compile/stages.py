@@ -11,6 +11,7 @@ from torchmask._compile import hazards
 from torchmask._compile.attempt import Attempt
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.walk import pad
+from torchmask._compile.head import rewrite_heads
 from torchmask._compile.notes import Entry, entry_at
 from torchmask._compile.rewrite import rewrite
 
@@ -24,11 +25,14 @@ def compile_graph(
     parts = [each for each in module.modules() if isinstance(each, GraphModule)]
     hazards.keep_masks_for_backward([node for part in parts for node in part.graph.nodes])
     pads = attempt is not None and backend.pads
-    rewritten = [
-        entry_at(node, reason)
-        for part in parts
-        for node, reason in rewrite(part, pads, keeps_selections=backend.capacity is not None)
-    ]
+    has_capacity = backend.capacity is not None
+    rewritten = []
+    for part in parts:
+        # The head has no double backward, and without a capacity it counts on the host.
+        skips_rows = backend.pads and (has_capacity or not backend.static)
+        changed = rewrite_heads(part, backend.capacity) if skips_rows else []
+        changed += rewrite(part, pads, keeps_selections=has_capacity)
+        rewritten += [entry_at(node, reason) for node, reason in changed]
     if attempt is None:  # called by hand, on a graph from elsewhere
         return compiler(module, inputs)
 

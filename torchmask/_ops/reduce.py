@@ -3,6 +3,7 @@
 `mask` broadcasts to `self`. A dropped NaN or infinity reaches neither the result nor the gradient.
 """
 
+import torch
 from torch import Tensor
 
 from torchmask._library import ops
@@ -16,9 +17,14 @@ def masked_sum(
     dim: Dims = None,
     keepdim: bool = False,
     *,
+    dtype: torch.dtype | None = None,
     empty: Number | None = None,
 ) -> Tensor:
     """The sum of the kept elements (int64 for integers), or `empty` (0) if there are none."""
+    if dtype is not None:
+        return traceable(ops.masked_sum.dtype)(
+            self, mask, dim_list(dim), keepdim, empty=number(empty), dtype=dtype
+        )
     return traceable(ops.masked_sum.default)(
         self, mask, dim_list(dim), keepdim, empty=number(empty)
     )
@@ -30,9 +36,14 @@ def masked_mean(
     dim: Dims = None,
     keepdim: bool = False,
     *,
+    dtype: torch.dtype | None = None,
     empty: Number | None = None,
 ) -> Tensor:
     """The mean of the kept elements, or `empty` (NaN) if there are none."""
+    if dtype is not None:
+        return traceable(ops.masked_mean.dtype)(
+            self, mask, dim_list(dim), keepdim, empty=number(empty), dtype=dtype
+        )
     return traceable(ops.masked_mean.default)(
         self, mask, dim_list(dim), keepdim, empty=number(empty)
     )

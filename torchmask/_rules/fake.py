@@ -25,6 +25,11 @@ def _pack(self: Tensor, mask: Tensor, size: None = None, **options: Any) -> tupl
     return ops._pack.default(self, mask, new_dynamic_size(mask.numel()), **options)
 
 
+@torch.library.register_fake("torchmask::_pack_dynamic.first")
+def _pack_first(self: Tensor, mask: Tensor, size: None = None, **options: Any) -> Any:
+    return ops._pack.first(self, mask, new_dynamic_size(mask.numel()), **options)
+
+
 @torch.library.register_fake("torchmask::_mask_indices_dynamic")
 def _mask_indices(mask: Tensor, size: None = None, **options: Any) -> tuple[Tensor, Tensor]:
     return ops._mask_indices.default(mask, new_dynamic_size(mask.numel()), **options)

@@ -71,6 +71,31 @@ def _reduce(op: Any, sample: Tensor, self: Tensor, *rest: Any, **options: Any) -
     return op(padded, *masks, dims, **options).view(self.shape[0], *sample.shape)
 
 
+def _rescale(
+    op: Any, sample: Tensor, self: Tensor, mask: Tensor, *rest: Any, **options: Any
+) -> Any:
+    rank = sample.dim()
+    dim = rest[0] if rest else None if op is ops.masked_whiten.default else [-1]
+    dims = [*(1 + each % rank for each in dim or range(rank) if rank), rank + 1]
+    return op(self[..., None], _with_rank(mask, sample)[..., None], dims, **options)[..., 0]
+
+
+def _by_sample(op: Any, sample: Any, *args: Any, batch_dims: int, **options: Any) -> Any:
+    return op(*args, batch_dims=batch_dims + 1, **options)
+
+
+def _pack_first(op: Any, sample: Any, self: Tensor, mask: Tensor, size: int, **options: Any) -> Any:
+    """A batch of unused scans sends the next tensors to `_pack_next`."""
+    unused = mask.new_zeros((), dtype=torch.int64).expand(mask.shape[0], *sample[2].shape)
+    return *ops.pack.batched(self, mask, size, batch_dims=1, **options), unused
+
+
+def _pack_next(
+    op: Any, sample: Any, self: Tensor, mask: Tensor, size: int, fill: Any, _: Any
+) -> Any:
+    return ops.pack.batched(self, mask, size, fill=fill, check="none", batch_dims=1)[0]
+
+
 def _plan(mask: Tensor, size: int, check: str, count_one: Rule) -> tuple[Tensor, Tensor, Tensor]:
     """Each sample's count, its first `size` set positions, and the rows that those occupy.
 
@@ -178,6 +203,12 @@ def _pack_exactly(info: Any, in_dims: Any, self: Tensor, mask: Tensor, **options
     return select.pack(self.movedim(in_dims[0], -1), mask, **options), (-1, None)
 
 
+def _pack_first_exactly(info: Any, in_dims: Any, self: Tensor, mask: Tensor, **options: Any) -> Any:
+    if in_dims[1] is not None:
+        _refuse_batched_mask("pack")
+    return ops._pack_dynamic.first(self.movedim(in_dims[0], -1), mask, **options), (-1, None, None)
+
+
 def _masked_select(info: Any, in_dims: Any, self: Tensor, mask: Tensor) -> Any:
     if in_dims[1] is not None:
         _refuse_batched_mask("masked_select")
@@ -190,6 +221,8 @@ def _register() -> None:
         **dict.fromkeys(["bool_add", "bool_mul", "bool_not"], _pointwise),
         **{f"bool_{name}": _reduce for name in ("sum", "any", "all", "min", "max")},
         **{f"masked_{name}": _reduce for name in ("sum", "mean", "amax", "amin")},
+        **{f"masked_{name}": _reduce for name in ("var", "std", "logsumexp", "argmax", "argmin")},
+        **{f"masked_{name}": _rescale for name in ("softmax", "log_softmax", "whiten")},
         "where": _where,
         "masked_fill": _masked_fill,
         "masked_scatter": _masked_scatter,
@@ -202,21 +235,24 @@ def _register() -> None:
     def register(op: Any, rule: Rule) -> None:
         torch.library.register_vmap(op, rule, lib=_library)
 
-    for name, rule in rules.items():
-        for op in overloads(name):
-            register(op, _batched(op, rule))
+    by_overload = {op: rule for name, rule in rules.items() for op in overloads(name)}
+    by_overload |= {ops._pack.first: _pack_first, ops._pack.next: _pack_next}
+    by_overload |= {each.batched: _by_sample for each in (ops.pack, ops.unpack, ops.mask_indices)}
+    for op, rule in by_overload.items():
+        register(op, _batched(op, rule))
     in_place = ["masked_fill", "masked_scatter", "normalize", "unpack"]
     for name in in_place:
         for op, writer in with_writers(name):
-            register(writer, _in_place(f"{name}_", _batched(op, rules[name])))
+            register(writer, _in_place(f"{name}_", _batched(op, by_overload[op])))
     register(ops.masked_select.default, _masked_select)
     register(ops._pack_dynamic.default, _pack_exactly)
+    register(ops._pack_dynamic.first, _pack_first_exactly)
     register(
         ops._mask_indices_dynamic.default, lambda *_, **__: _refuse_batched_mask("mask_indices")
     )
-    for name in ["pack", "mask_indices", *(f"{name}_" for name in in_place)]:
-        for op in overloads(name):  # these only call one of the above
-            _library.impl(op, op.decompose, "FuncTorchBatched")
+    wrappers = [op for name in in_place for op in overloads(f"{name}_")]
+    for op in (ops.pack.default, ops.mask_indices.default, *wrappers):  # they call the above
+        _library.impl(op, op.decompose, "FuncTorchBatched")
 
 
 _register()

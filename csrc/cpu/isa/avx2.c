@@ -5,7 +5,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-TM_TARGET_BEGIN("avx2,bmi,popcnt,f16c")
+TM_TARGET_BEGIN("avx2,bmi,popcnt,f16c,fma")
 
 #define VECTOR_BYTES 32
 
@@ -186,11 +186,17 @@ TM_INLINE int64_t normalize_vectors(char *out, const char *image, tm_run mean, t
   return i;
 }
 
+#define float_multiply_add _mm256_fmadd_ps
+#define double_multiply_add _mm256_fmadd_pd
+
 #include "../loops/blend.h"
 #include "../loops/gather.h"
 #include "../loops/normalize.h"
 #include "../loops/reduce.h"
 #include "../loops/select.h"
+#include "../loops/statistics.h"
+
+#include "../loops/rescale.h"
 
 // The shuffle overlaps with the division, which a separate gather would not.
 TM_INLINE void normalize_channel_to(char *out, const char *image, int64_t stride, tm_run mean,
@@ -235,13 +241,14 @@ TM_TARGET_END
 
 const tm_kernel_set tm_avx2 = {
     .name = "avx2",
-    .needs = TM_HAS_AVX2 | TM_HAS_BMI | TM_HAS_POPCNT | TM_HAS_F16C,
+    .needs = TM_HAS_AVX2 | TM_HAS_BMI | TM_HAS_POPCNT | TM_HAS_F16C | TM_HAS_FMA,
     .base = &tm_portable,
     .table =
         {
             .select = SELECT_KERNELS,
             .blend = BLEND_KERNELS,
             .reduce = REDUCE_KERNELS,
+            .rescale = RESCALE_KERNELS,
             .normalize = normalizer_for,
             .gather = gather,
             .normalize_channel = normalize_channel,

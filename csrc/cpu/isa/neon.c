@@ -97,13 +97,22 @@ TM_INLINE int64_t widen_float16(char *to, const char *from, int64_t n) {
   return i;
 }
 
+#define float_multiply_add(a, b, c) vfmaq_f32(c, a, b)
+#define double_multiply_add(a, b, c) vfmaq_f64(c, a, b)
+
 #include "../loops/blend.h"
 #include "../loops/reduce.h"
 #include "../loops/select.h"
+#include "../loops/statistics.h"
+
+#include "../loops/rescale.h"
 
 const tm_kernel_set tm_neon = {
     .name = "neon",
     .base = &tm_portable,
-    .table = {.select = SELECT_KERNELS, .blend = BLEND_KERNELS, .reduce = REDUCE_KERNELS},
+    .table = {.select = SELECT_KERNELS,
+              .blend = BLEND_KERNELS,
+              .reduce = REDUCE_KERNELS,
+              .rescale = RESCALE_KERNELS},
 };
 #endif

@@ -89,11 +89,17 @@ TM_INLINE int64_t sum_bytes(byte_lanes vector) {
 // The element loop does everything, in a form that the compiler vectorises.
 #define normalize_vectors(...) 0
 
+#define float_multiply_add(a, b, c) ((a) * (b) + (c))
+#define double_multiply_add float_multiply_add
+
 #include "../loops/blend.h"
 #include "../loops/gather.h"
 #include "../loops/normalize.h"
 #include "../loops/reduce.h"
 #include "../loops/select.h"
+#include "../loops/statistics.h"
+
+#include "../loops/rescale.h"
 
 const tm_kernel_set tm_portable = {
     .name = "portable",
@@ -102,6 +108,7 @@ const tm_kernel_set tm_portable = {
             .select = SELECT_KERNELS,
             .blend = BLEND_KERNELS,
             .reduce = REDUCE_KERNELS,
+            .rescale = RESCALE_KERNELS,
             .normalize = normalizer_for,
             .gather = gather,
         },

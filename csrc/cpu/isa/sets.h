@@ -14,6 +14,7 @@ enum {
   TM_HAS_BMI = 1 << 1,
   TM_HAS_F16C = 1 << 2,
   TM_HAS_POPCNT = 1 << 3,
+  TM_HAS_FMA = 1 << 4,
 };
 
 static inline unsigned tm_processor_features(void) {
@@ -23,6 +24,7 @@ static inline unsigned tm_processor_features(void) {
   return (__builtin_cpu_supports("avx2") ? TM_HAS_AVX2 : 0) |
          (__builtin_cpu_supports("bmi") ? TM_HAS_BMI : 0) |
          (registers[2] & bit_F16C ? TM_HAS_F16C : 0) |
+         (__builtin_cpu_supports("fma") ? TM_HAS_FMA : 0) |
          (__builtin_cpu_supports("popcnt") ? TM_HAS_POPCNT : 0);
 #else
   return 0;

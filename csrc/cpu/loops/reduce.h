@@ -191,8 +191,7 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
   }
 }
 
-// Defines the tm_state_kernels of one state in one type.
-#define DEFINE_STATE(name, fold, fields, type, scalar, arithmetic)                                 \
+#define DEFINE_START_AND_COMBINE(name, fields, type, arithmetic)                                   \
   static void name##_##type##_start(tm_states into, int64_t n) {                                   \
     tm_state state;                                                                                \
     tm_##name##_start(&state, arithmetic);                                                         \
@@ -200,6 +199,18 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
       store_state(into, i, fields, &state);                                                        \
     }                                                                                              \
   }                                                                                                \
+  static void name##_##type##_combine(tm_states into, tm_states from, int64_t n) {                 \
+    for (int64_t i = 0; i < n; i++) {                                                              \
+      tm_state state = tm_load_state(into, i, fields);                                             \
+      const tm_state other = tm_load_state(from, i, fields);                                       \
+      tm_##name##_combine(&state, arithmetic, &other);                                             \
+      store_state(into, i, fields, &state);                                                        \
+    }                                                                                              \
+  }
+
+// Defines the tm_state_kernels of one state in one type.
+#define DEFINE_STATE(name, fold, fields, type, scalar, arithmetic)                                 \
+  DEFINE_START_AND_COMBINE(name, fields, type, arithmetic)                                         \
   static void name##_##type##_across(tm_states into, const char *values, const uint8_t *mask,      \
                                      int64_t n) {                                                  \
     tm_state state = tm_load_state(into, 0, fields);                                               \
@@ -223,14 +234,6 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
       }                                                                                            \
     }                                                                                              \
   }                                                                                                \
-  static void name##_##type##_combine(tm_states into, tm_states from, int64_t n) {                 \
-    for (int64_t i = 0; i < n; i++) {                                                              \
-      tm_state state = tm_load_state(into, i, fields);                                             \
-      const tm_state other = tm_load_state(from, i, fields);                                       \
-      tm_##name##_combine(&state, arithmetic, &other);                                             \
-      store_state(into, i, fields, &state);                                                        \
-    }                                                                                              \
-  }                                                                                                \
   static void name##_##type##_reset_lanes(char *lanes, int64_t n) {                                \
     for (int64_t i = 0; i < n; i++) {                                                              \
       ((scalar *)lanes)[i] = type##_identity(fold);                                                \
@@ -251,18 +254,15 @@ TM_STATES(DEFINE_STATE_IN_EACH_TYPE)
 // NOLINTEND(misc-redundant-expression)
 
 #define STATE_KERNELS(prefix)                                                                      \
-  {prefix##_start,   prefix##_across,      prefix##_down,                                          \
-   prefix##_combine, prefix##_reset_lanes, prefix##_fold_lanes}
+  {.start = prefix##_start,                                                                        \
+   .across = prefix##_across,                                                                      \
+   .down = prefix##_down,                                                                          \
+   .combine = prefix##_combine,                                                                    \
+   .reset_lanes = prefix##_reset_lanes,                                                            \
+   .fold_lanes = prefix##_fold_lanes}
 #define STATE_ROW(kind, name, ...)                                                                 \
   [kind] = {[TM_LANE_FLOAT] = STATE_KERNELS(name##_float),                                         \
             [TM_LANE_DOUBLE] = STATE_KERNELS(name##_double),                                       \
             [TM_LANE_INTEGER] = STATE_KERNELS(name##_integer)},
 
 // NOLINTEND(bugprone-macro-parentheses)
-
-#define REDUCE_KERNELS                                                                             \
-  {                                                                                                \
-    count, count_down, widen, add, {                                                               \
-      TM_STATES(STATE_ROW)                                                                         \
-    }                                                                                              \
-  }

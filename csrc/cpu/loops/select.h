@@ -164,8 +164,17 @@ DEFINE_WIDTH(4)
 DEFINE_WIDTH(8)
 DEFINE_WIDTH(16)
 
+static int64_t count_bits(const uint64_t *bits, int64_t words) {
+  int64_t set = 0;
+  for (int64_t i = 0; i < words; i++) {
+    set += __builtin_popcountll(bits[i]);
+  }
+  return set;
+}
+
 #define SELECT_KERNELS                                                                             \
   {to_bits,                                                                                        \
    {compress_1, compress_2, compress_4, compress_8, compress_16},                                  \
    {expand_1, expand_2, expand_4, expand_8, expand_16},                                            \
-   copy_and_prefetch}
+   copy_and_prefetch,                                                                              \
+   count_bits}

@@ -1,10 +1,26 @@
 // Masked reductions, and reductions of a mask.
-#include "families.h"
+#include "reduce.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 
 namespace torchmask {
-namespace {
+
+Defined bool_sum_op, masked_sum_op, masked_mean_op;
+
+Tensor self_under_mask(const Call &call, const Tensor &mask) {
+  const Tensor &self = call.tensor(0);
+  bool grows = false;
+  for (int64_t d = 0; self.dim() == mask.dim() && d < self.dim(); d++) {
+    grows |= TORCH_GUARD_OR_FALSE(self.sym_sizes()[d].sym_eq(1)) &&
+             !TORCH_GUARD_OR_FALSE(mask.sym_sizes()[d].sym_eq(1));
+  }
+  if (grows) {
+    return self.expand_symint(broadcast(call, self.sym_sizes(), mask.sym_sizes()));
+  }
+  check_broadcasts_to(call, mask, self);
+  return self;
+}
 
 uint64_t reduced_dims(Call &call, const IValue &dim, int64_t ndim) {
   const c10::DimVector dims = dim.isNone() ? c10::DimVector() : dim.toDimVector();
@@ -13,12 +29,37 @@ uint64_t reduced_dims(Call &call, const IValue &dim, int64_t ndim) {
   return bits;
 }
 
-at::ScalarType result_dtype(const Call &call, tm_reduce_op op, at::ScalarType from) {
-  const tm_dtype to = tm_reduced_dtype(op, core_dtype(from));
-  TORCH_CHECK(to != TM_OPAQUE && !c10::isComplexType(from), call, "dtype ", from,
+at::ScalarType result_dtype(const Call &call, tm_reduce_op op, at::ScalarType from,
+                            const IValue &wanted) {
+  const at::ScalarType to = wanted.isNone() ? from : wanted.toScalarType();
+  const tm_dtype made =
+      tm_reduced_dtype(op, core_dtype(from), wanted.isNone() ? TM_OPAQUE : core_dtype(to));
+  const bool fits = made != TM_OPAQUE && core_dtype(to) != TM_OPAQUE && !c10::isComplexType(from) &&
+                    !c10::isComplexType(to);
+  TORCH_CHECK(fits || !wanted.isNone(), call, "dtype ", from,
               " is not supported; convert it to a floating dtype first");
-  return to == TM_INT64 ? at::kLong : from;
+  TORCH_CHECK(fits, call, "cannot make a result of dtype ", to, " from ", from,
+              "; convert self first");
+  return made == TM_INT64 ? at::kLong : to;
 }
+
+Mask expanded(const Mask &mask, c10::SymIntArrayRef self) {
+  return mask.expand_symint(at::infer_size_symdimvector(self, mask.sym_sizes()));
+}
+
+Tensor with_kept_dims(Tensor reduced, const IValue &dim, bool keepdim, int64_t ndim) {
+  if (keepdim || reduced.dim() == 0) {
+    return reduced;
+  }
+  const std::vector<int64_t> dims = dim.toIntVector();
+  for (int64_t d = 0; d < ndim; d++) {
+    const auto names_it = [&](int64_t each) { return each == d || each == d - ndim; };
+    reduced = std::any_of(dims.begin(), dims.end(), names_it) ? reduced.unsqueeze(d) : reduced;
+  }
+  return reduced;
+}
+
+namespace {
 
 Tensor allocate_result(const Call &call, const Tensor &self, uint64_t dims, bool keepdim,
                        at::ScalarType dtype) {
@@ -29,21 +70,6 @@ Tensor allocate_result(const Call &call, const Tensor &self, uint64_t dims, bool
     }
   }
   return call.allocate(sizes, dtype);
-}
-
-template <tm_reduce_op Op> Results masked_reduce(Call &call) {
-  const Tensor &self = call.tensor(0);
-  const Tensor &mask = call.mask(1);
-  const at::ScalarType dtype = result_dtype(call, Op, self.scalar_type());
-  check_broadcasts_to(call, mask, self);
-  const uint64_t dims = reduced_dims(call, call[2], self.dim());
-  const Element empty = call[4].isNone() ? Element{} : call.element(call[4].toScalar(), dtype);
-  const Tensor out = allocate_result(call, self, dims, call[3].toBool(), dtype);
-  if (!call.is_meta()) {
-    call.check(tm_masked_reduce(&call, out.mutable_data_ptr(), View(self), View(mask), dims, Op,
-                                call[4].isNone() ? nullptr : empty.bytes.data()));
-  }
-  return {out};
 }
 
 template <tm_reduce_op Op, bool NeedsElements = false> Results bool_reduce(Call &call) {
@@ -66,26 +92,11 @@ template <tm_reduce_op Op, bool NeedsElements = false> Results bool_reduce(Call 
   return {out};
 }
 
-Defined bool_sum_op, masked_mean_op;
-
-// Gives a reduction's result the rank of its input.
-Tensor with_kept_dims(Tensor reduced, const IValue &dim, bool keepdim, int64_t ndim) {
-  if (keepdim || reduced.dim() == 0) {
-    return reduced;
-  }
-  const std::vector<int64_t> dims = dim.toIntVector();
-  for (int64_t d = 0; d < ndim; d++) {
-    const auto names_it = [&](int64_t each) { return each == d || each == d - ndim; };
-    reduced = std::any_of(dims.begin(), dims.end(), names_it) ? reduced.unsqueeze(d) : reduced;
-  }
-  return reduced;
-}
-
 // Hands `grad` to the set positions of `mask`, whole or in equal shares.
 template <bool Shares>
 Tensor spread(const Tensor &grad, const Shape &self, const Mask &mask, const IValue &dim,
               bool keepdim) {
-  const Tensor full_mask = mask.expand_symint(self.sizes);
+  const Tensor full_mask = expanded(mask, self.sizes);
   Tensor each = with_kept_dims(grad, dim, keepdim, full_mask.dim());
   if (Shares) { // in float32, since a count can overflow float16
     const Tensor count = bool_sum_op({full_mask, dim, true}).clamp_min(1);
@@ -114,9 +125,29 @@ Tensor extreme_tangent(const Tensor &result, const Tangent &tangent, const Tenso
 
 } // namespace
 
+Results masked_reduce(Call &call, tm_reduce_op op) {
+  const Tensor &mask = call.mask(1);
+  const at::ScalarType dtype =
+      result_dtype(call, op, call.tensor(0).scalar_type(), call.has(5) ? call[5] : IValue());
+  const Tensor self = self_under_mask(call, mask);
+  const uint64_t dims = reduced_dims(call, call[2], self.dim());
+  const Element empty = call[4].isNone() ? Element{} : call.element(call[4].toScalar(), dtype);
+  const Tensor out = allocate_result(call, self, dims, call[3].toBool(), dtype);
+  if (!call.is_meta()) {
+    const tm_statistic asked{op,
+                             dims,
+                             call[4].isNone() ? nullptr : empty.bytes.data(),
+                             call.has(5) && !call[5].isNone() ? core_dtype(dtype) : TM_OPAQUE,
+                             call.has(6) ? call[6].toScalar().toDouble() : 0,
+                             0,
+                             0};
+    call.check(tm_masked_reduce(&call, out.mutable_data_ptr(), View(self), View(mask), &asked));
+  }
+  return {out};
+}
+
 void define_reductions(const Definer &define) {
-  const std::string dims = "int[1]? dim=None, bool keepdim=False";
-  const std::string masked = "Tensor self, Tensor mask, " + dims + ", *, Scalar? empty=None";
+  const std::string masked = REDUCTION;
   const auto linear = [](auto gradient) {
     return Derivative::linear({"empty"}).gradient("self", {"self", "mask", "dim", "keepdim"},
                                                   gradient);
@@ -124,13 +155,18 @@ void define_reductions(const Definer &define) {
   auto extreme =
       Derivative::with_tangent({{"self", "self", "mask", "dim", "keepdim"}, extreme_tangent});
   extreme.gradient("self", {"self", "mask", "dim", "keepdim", "result"}, extreme_gradient);
-  define.functional({"masked_sum", masked, masked_reduce<TM_SUM>, linear(spread<false>)});
+  masked_sum_op =
+      define.functional({"masked_sum", masked, masked_reduce<TM_SUM>, linear(spread<false>)});
   masked_mean_op =
       define.functional({"masked_mean", masked, masked_reduce<TM_MEAN>, linear(spread<true>)});
+  define.functional(
+      {"masked_sum.dtype", masked + WITH_DTYPE, masked_reduce<TM_SUM>, linear(spread<false>)});
+  define.functional(
+      {"masked_mean.dtype", masked + WITH_DTYPE, masked_reduce<TM_MEAN>, linear(spread<true>)});
   define.functional({"masked_amax", masked, masked_reduce<TM_AMAX>, extreme});
   define.functional({"masked_amin", masked, masked_reduce<TM_AMIN>, extreme});
 
-  const std::string alone = "Tensor self, " + dims;
+  const std::string alone = "Tensor self, int[1]? dim=None, bool keepdim=False";
   bool_sum_op = define.functional({"bool_sum", alone, bool_reduce<TM_COUNT>, Derivative::none()});
   define.functional({"bool_any", alone, bool_reduce<TM_ANY>, Derivative::none()});
   define.functional({"bool_all", alone, bool_reduce<TM_ALL>, Derivative::none()});

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmask._compat import joint, symbols
 from torchmask._compile.fixed.context import Context, rule
 from torchmask._compile.fixed.layout import Padded, extreme, widened
+from torchmask._library import has_kernels, ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
@@ -31,6 +32,12 @@ def _count(cx: Context, x: Padded, dims: list[int]) -> Tensor:
             )
         )
     )
+
+
+def _suits_a_kernel(cx: Context, x: Padded, dims: list[int]) -> bool:
+    """One of ours takes one pass, where a backend that fuses nothing would take several."""
+    served = x.data.is_floating_point() and has_kernels(x.data)
+    return served and not cx.options.generates_code and any(x.layouts[dim] for dim in dims)
 
 
 def require_elements(cx: Context, x: Padded, dims: list[int]) -> None:
@@ -65,9 +72,12 @@ def _position_of_extreme(
 ) -> Any:
     dims = x.dims(dim)
     require_elements(cx, x, dims)
-    found = cx.op(
-        x.filled(extreme(x.data.dtype, highest="min" in cx.op.__name__), dims), dim, keepdim
-    )
+    if "arg" in cx.op.__name__ and _suits_a_kernel(cx, x, dims):
+        kernel = ops.masked_argmin if "min" in cx.op.__name__ else ops.masked_argmax
+        found = kernel.default(x.data, x.valid(dims), dims, keepdim, empty=0)
+    else:
+        neutral = extreme(x.data.dtype, highest="min" in cx.op.__name__)
+        found = cx.op(x.filled(neutral, dims), dim, keepdim)
     slots = found if isinstance(found, Tensor) else found[1]
     if any(x.layouts[each] for each in dims):
         # Padding wins a tie only if all that is kept ties too, and then it gives position 0.
@@ -92,6 +102,11 @@ def _variance(
     cx: Context, x: Padded, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> Any:
     dims, wide = x.dims(dim), Padded(widened(x.data), x.layouts)
+    # With a larger correction, too few elements give infinity, and `empty` cannot.
+    if cx.op is aten.var.correction and correction in (None, 0, 1) and _suits_a_kernel(cx, x, dims):
+        less = 1 if correction is None else correction
+        own = ops.masked_var.default(x.data, x.valid(dims), dims, keepdim, correction=less)
+        return reduced(x, own, dims)
     count = _count(cx, x, dims)
     mean = wide.filled(0, dims).sum(dims, keepdim=True) / count
     squares = Padded((wide.data - mean).abs().square(), x.layouts).filled(0, dims)

@@ -120,7 +120,7 @@ def _rows_of(cx: Context, x: Padded, mask: Padded) -> tuple[Padded, Layout]:
     return Padded.whole(x.data.flatten(0, mask.ndim - 1)), in_place_layout(cx, mask, cx.argument(1))
 
 
-@rule("torchmask._pack_dynamic")
+@rule(ops._pack_dynamic.default)
 def _pack_dynamic(cx: Context, x: Padded, mask: Padded, *args: Any, **options: Any) -> list[Any]:
     rows, layout = _rows_of(cx, x, mask)
     return [selected(cx, rows, 0, layout), cx.tensor(layout.length)]
@@ -132,7 +132,7 @@ def _mask_indices_dynamic(cx: Context, mask: Padded, *args: Any, **options: Any)
     return [selected(cx, Padded.whole(layout.iota()), 0, layout), cx.tensor(layout.length)]
 
 
-@rule("torchmask._pack")
+@rule(ops._pack.default)
 def _pack(
     cx: Context, x: Padded, mask: Padded, size: Any, *, fill: Any = 0, check: str = "at_most"
 ) -> list[Any]:
@@ -146,7 +146,7 @@ def _pack(
     return [rows.with_layout(0, target, filled), cx.tensor(layout.length)]
 
 
-@rule(ops.unpack)
+@rule(ops.unpack.default)
 def _unpack(
     cx: Context,
     x: Padded,

@@ -1,0 +1,33 @@
+// What the statistics share with the plain reductions.
+#pragma once
+
+#include "families.h"
+
+namespace torchmask {
+
+// The arguments that masked_reduce takes: `dtype`, and then `correction`, may follow.
+constexpr const char *REDUCTION =
+    "Tensor self, Tensor mask, int[1]? dim=None, bool keepdim=False, *, Scalar? empty=None";
+constexpr const char *WITH_DTYPE = ", ScalarType? dtype=None";
+
+Results masked_reduce(Call &call, tm_reduce_op op);
+
+template <tm_reduce_op Op> Results masked_reduce(Call &call) {
+  return masked_reduce(call, Op);
+}
+
+// The first argument, which grows to the second if both have one rank.
+Tensor self_under_mask(const Call &call, const Tensor &mask);
+uint64_t reduced_dims(Call &call, const IValue &dim, int64_t ndim);
+at::ScalarType result_dtype(const Call &call, tm_reduce_op op, at::ScalarType from,
+                            const IValue &wanted = {});
+
+// For derivatives
+
+Mask expanded(const Mask &mask, c10::SymIntArrayRef self);
+// Gives a reduction's result the rank of its input.
+Tensor with_kept_dims(Tensor reduced, const IValue &dim, bool keepdim, int64_t ndim);
+
+extern Defined bool_sum_op, masked_sum_op, masked_mean_op;
+
+} // namespace torchmask

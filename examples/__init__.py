@@ -1,0 +1,1 @@
+"""Short, complete programs. The benchmarks time some of them."""
