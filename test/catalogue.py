@@ -167,9 +167,19 @@ CASES = {
         "moves syncs",
     ),
     "unpad": Case(
-        lambda x, y, m: tuple(tm.unpad(x, m[..., 0], m[..., 0].numel())),
+        lambda x, y, m: tm.unpad(x, m[..., 0], m[..., 0].numel())[:],
         lambda x, y, m: _unpad(x, m[..., 0], m[..., 0].numel()),
         "tokens",
+    ),
+    "repad": Case(
+        lambda x, y, m: tm.repad(_rows(x), m[..., 0], fill=2),
+        lambda x, y, m: _unpack(torch.full_like(x, 2), m[..., 0], _rows(x)),
+        "tokens",
+    ),
+    "unpack, dim": Case(
+        lambda x, y, m: tm.unpack(x, m[0, 0], y, dim=2),
+        lambda x, y, m: _unpack(x.movedim(2, 0), m[0, 0], y.movedim(2, 0)).movedim(0, 2),
+        "moves",
     ),
     "unpack, samples": Case(
         lambda x, y, m: tm.unpack(x, m, y[..., 0], batch_dims=1, check="none"),

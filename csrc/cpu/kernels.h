@@ -223,7 +223,7 @@ typedef struct {
   double fill;
 } tm_rescaled;
 
-// By the lane type, which is real.
+// The tables are for floats, and then for doubles.
 typedef struct {
   void (*by_terms[2])(tm_reduce_op op, tm_rescaled run, const char *terms, int64_t stride);
   void (*whole_row[2])(tm_reduce_op op, tm_rescaled run);

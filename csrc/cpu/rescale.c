@@ -33,11 +33,11 @@ static void rescale_stretch(const job *work, buffers *room, const int64_t *offse
   run.values = tm_contiguous(room->gathered, at[TM_SELF], operand[TM_SELF].stride[0],
                              operand[TM_SELF].width, n);
   run.values = tm_in_lanes(room->widened, run.values, plan->dtype, work->type, n);
+  const bool wide = work->type == TM_LANE_DOUBLE;
   if (at[TM_TERMS]) {
-    tm_kernels.rescale.by_terms[work->type](plan->op, run, at[TM_TERMS],
-                                            operand[TM_TERMS].stride[0]);
+    tm_kernels.rescale.by_terms[wide](plan->op, run, at[TM_TERMS], operand[TM_TERMS].stride[0]);
   } else {
-    tm_kernels.rescale.whole_row[work->type](plan->op, run);
+    tm_kernels.rescale.whole_row[wide](plan->op, run);
   }
   if (plan->result != plan->compute) {
     tm_kernels.rescale.narrow(at[TM_OUT], room->results, plan->result, work->type, n);

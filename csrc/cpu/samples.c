@@ -35,7 +35,7 @@ static void move_parts(int64_t begin, int64_t end, void *opaque, void *workspace
   tm_cursor_seek(&spread, &plan->spread_starts, begin * work->in_part);
   for (int64_t i = begin * work->in_part; i < tm_min(end * work->in_part, plan->samples); i++) {
     one.mask.data = plan->first.mask.data + mask.offset;
-    one.spread.data = one.spread.data ? plan->first.spread.data + spread.offset : NULL;
+    one.spread.data = plan->first.spread.data ? plan->first.spread.data + spread.offset : NULL;
     one.packed = plan->first.packed + i * one.packed_bytes;
     // With its scratch in hand, none of these can fail.
     (void)tm_cpu_scan(&own.context, &one, false);

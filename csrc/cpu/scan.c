@@ -68,8 +68,8 @@ static void count_indexed_tiles(const tm_selection *plan) {
   const int64_t words = tm_ceil_div(plan->positions, 64);
   for (int64_t tile = 0; tile < plan->tiles; tile++) {
     const int64_t first = tile * (plan->tile / 64);
-    plan->tile_counts[tile + 1] =
-        tm_kernels.select.count_bits(plan->bits + first, tm_min(plan->tile / 64, words - first));
+    plan->tile_counts[tile + 1] = tm_kernels.select.count_bits(
+        (const uint64_t *)plan->index + first, tm_min(plan->tile / 64, words - first));
   }
 }
 
@@ -88,7 +88,7 @@ tm_status tm_cpu_scan(tm_context *context, tm_selection *plan, bool report) {
   }
   int64_t *const bits = plan->index ? plan->index : plan->tile_counts + plan->tiles + 1;
   plan->bits = plan->mask_repeats ? NULL : (uint64_t *)bits;
-  if (plan->scanned) {
+  if (plan->index && plan->scanned) {
     count_indexed_tiles(plan);
   } else {
     tm_run_tasks(context, plan->tiles, plan->positions, count_tiles, plan);

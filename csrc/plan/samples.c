@@ -73,8 +73,8 @@ tm_status tm_plan_samples(tm_context *context, const tm_request *asked, int batc
   if (fill) {
     memcpy(&one->fill, fill, (size_t)one->width);
   }
-  if (base && base->data != asked->spread->data) {
-    TM_TRY(tm_plan_copy(context, asked->spread, base));
+  if (base && base->data != asked->shape->data) {
+    TM_TRY(tm_plan_copy(context, asked->shape, base));
   }
   if (one->positions > 0) {
     return context->backend->move_samples(context, &plan);

@@ -50,7 +50,7 @@ Tensor contiguous_copy(const Tensor &input) {
 std::string_view public_name(const c10::OperatorHandle &op) {
   std::string_view name = op.operator_name().name;
   name.remove_prefix(name.find_first_not_of(":_", name.find(':')));
-  return name.substr(0, name.find("_dynamic"));
+  return name.substr(0, std::min(name.find("_dynamic"), name.find("_indexed")));
 }
 
 void check_strided(const c10::OperatorHandle &op, const Tensor &tensor) {

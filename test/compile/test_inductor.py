@@ -37,7 +37,7 @@ def test_one_graph_in_the_default_mode(device):
         assert_matches_stock(compiled, CASES, device, inputs(dtype=torch.float64))
     assert counter.frame_count == 1
     targets = " ".join(str(node.target) for node in counter.graphs[0].graph.nodes)
-    operators = {name.split(",")[0] for name in CASES} - {"unpad"}  # which is made of others
+    operators = {name.split(",")[0] for name in CASES} - {"unpad", "repad"}  # made of others
     assert all(f"torchmask.{name}." in targets for name in operators)
 
 

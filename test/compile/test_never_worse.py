@@ -57,6 +57,12 @@ def test_a_later_write_changes_nothing_before_it(body, backend):
     assert_like_eager(body, counts=(3, 2, "all"), backend=backend)
 
 
+@pytest.mark.parametrize("seed", [1107, 1353])
+def test_generated_programs_that_once_failed(seed):
+    """A selection under vmap with static=True, and a checkpoint that reads a written input."""
+    assert programs.check(seed) in ("agrees", "refused, as static=True may")
+
+
 @pytest.mark.parametrize("loss", ["x[x > limit].sum()", "(x[x > limit] * 3).mean()"])
 def test_a_mask_is_not_computed_again_from_what_was_updated_since(loss):
     def gradient(compiler):

@@ -46,6 +46,14 @@ TRACERS = pytest.mark.parametrize("trace", [with_jit, with_fx])
 
 
 @TRACERS
+def test_the_vocabulary_head(trace):
+    def stock(x, y, m):
+        return torch.nn.functional.cross_entropy((x @ y[0].t()).mT, m[..., 0].long())
+
+    assert_follows(trace, lambda x, y, m: tm.linear_cross_entropy(x, y[0], m[..., 0].long()), stock)
+
+
+@TRACERS
 @each_case()
 def test_every_operator(trace, case):
     assert_follows(trace, case.ours, case.stock)

@@ -122,8 +122,8 @@ def test_several_tensors(device, length, share, repeats):
 
 def test_later_tensors_use_the_first_ones_scan(device):
     x, mask = torch.arange(5000, device=device), torch.rand(5000, device=device) < 0.5
-    rows, _, index = torch.ops.torchmask._pack.first(x, mask, 5000)
-    assert_same(torch.ops.torchmask._pack.next(x, ~mask, 5000, 0, index), rows)
+    rows, _, index = torch.ops.torchmask._pack_indexed.default(x, mask, 5000)
+    assert_same(torch.ops.torchmask._pack_indexed.next(x, ~mask, 5000, 0, index), rows)
 
 
 def test_several_tensors_by_sample_and_along_a_dimension():

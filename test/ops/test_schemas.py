@@ -94,7 +94,7 @@ def test_only_sizes_that_depend_on_data_are_tagged():
     dynamic = {
         f"{name}.default" for name in ("_mask_indices_dynamic", "_pack_dynamic", "masked_select")
     }
-    dynamic.add("_pack_dynamic.first")
+    dynamic.add("_pack_dynamic_indexed.default")
     assert tagged(torch.Tag.dynamic_output_shape) == dynamic
     assert tagged(torch.Tag.cudagraph_unsafe) == {*dynamic, "_linear_cross_entropy.counted"}
 

@@ -126,5 +126,7 @@ def is_guard_on_a_count(error: BaseException) -> bool:
 
 
 def is_lost_count(error: BaseException) -> bool:
-    """As in x[mask, index[mask]], where tracing makes a count that no result has."""
-    return isinstance(error, PendingUnbackedSymbolNotFound)
+    """As in x[mask, index[mask]], where tracing makes a count that no result has, or under vmap,
+    which cannot read one."""
+    unreadable = "Batching rule not implemented for aten::sym_size" in str(error)
+    return unreadable or isinstance(error, PendingUnbackedSymbolNotFound)

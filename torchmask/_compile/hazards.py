@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torchmask._compat import aot, dynamo, fake, joint, symbols
 from torchmask._compat.dynamo import example_of
@@ -149,6 +149,13 @@ def masks_in(node: Node) -> list[Node]:
         for each in given
         if getattr(example_of(each), "dtype", None) in (torch.bool, torch.uint8)
     ]
+
+
+def keep_copies_of_inputs(graph: Graph) -> None:
+    """Autograd copies an input that is written to. Backward must not make that copy again."""
+    for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+        if copy.all_input_nodes[0].op == "placeholder":
+            aot.forbid_recomputing(copy)
 
 
 def keep_masks_for_backward(nodes: list[Node]) -> None:

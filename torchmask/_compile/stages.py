@@ -78,6 +78,7 @@ def _with_the_pass(backend: Any, attempt: Attempt, inductor: Any) -> Callable[..
 
     def transform(graph: Graph) -> None:
         attempt.rewritten += pad(graph, options, attempt.give_up)
+        hazards.keep_copies_of_inputs(graph)
 
     if backend.then == "aot_eager" or attempt.explains:
         return joint.with_aot_eager(transform)

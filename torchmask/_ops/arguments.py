@@ -37,7 +37,7 @@ def dim_list(dim: Dims) -> Sequence[int] | None:
     return dim if dim is None or isinstance(dim, (Sequence, Proxy)) else [dim]
 
 
-def as_fx_call(function: Callable[..., Tensor], *args: Any, **options: Any) -> Any:
+def as_fx_call(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Puts the call itself into an fx graph: a proxy may turn out to be a tensor or a number."""
     return Proxy.__torch_function__(function, (Proxy,), args, options)
 

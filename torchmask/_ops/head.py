@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional
 
 from torchmask._library import ops
+from torchmask._ops.arguments import as_fx_call
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
@@ -51,7 +53,7 @@ def _head(
     ignore_index: int,
     smoothing: float,
     sums: bool,
-    wanted: Sequence[bool],
+    wanted: Sequence[int],
     size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and the `wanted` gradients of input, weight and bias. `grad` weighs each row."""
@@ -125,7 +127,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if torch.is_grad_enabled():
         raise RuntimeError("linear_cross_entropy has no second derivative, so no create_graph=True")
     *tensors, of_input, of_weight, of_bias = ctx.saved_tensors
-    needed = list(ctx.needs_input_grad[:3])
+    needed = [int(each) for each in ctx.needs_input_grad[:3]]
     if ctx.sums and all(made or not each for made, each in zip(ctx.made, needed, strict=True)):
         gradients = [of_input * grad, of_weight * grad, of_bias * grad]
     else:
@@ -141,7 +143,7 @@ def _define(overload: str, size: str, *tags: torch.Tag) -> None:
     torch.library.define(
         name,
         "(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? grad, int ignore_index,"
-        f" float smoothing, bool sums, bool[] wanted{size}) -> (Tensor, Tensor, Tensor, Tensor)",
+        f" float smoothing, bool sums, int[] wanted{size}) -> (Tensor, Tensor, Tensor, Tensor)",
         tags=(torch.Tag.pt2_compliant_tag, *tags),
     )
     torch.library.impl(name, ("cpu", "cuda"), _head)
@@ -194,6 +196,17 @@ def linear_cross_entropy(
     It computes no logits for ignored rows, and holds only a chunk of the others' at a time. With
     `size`, the most rows that have a target, it does not wait for the device.
     """
+    if isinstance(input, Proxy):
+        options = {"linear_bias": linear_bias, "reduction": reduction, "ignore_index": ignore_index}
+        return as_fx_call(
+            linear_cross_entropy,
+            input,
+            linear_weight,
+            target,
+            label_smoothing=label_smoothing,
+            size=size,
+            **options,
+        )
     tensors = [input, linear_weight, linear_bias]
     device = input.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)
@@ -228,7 +241,7 @@ def head_loss(
     # float16 gradients need the loss scale first, and an exported program may never want any.
     early = sums and torch.is_grad_enabled() and input.dtype != torch.float16
     early = early and not torch.compiler.is_exporting()
-    wanted = [early and each is not None and each.requires_grad for each in tensors]
+    wanted = [int(early and each is not None and each.requires_grad) for each in tensors]
     loss = _call(input, weight, bias, target, None, ignore_index, smoothing, sums, wanted, size)[0]
     if reduction == "mean":
         count = ops.bool_sum.default(target != ignore_index)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from torch import Tensor
+from torch.fx import Proxy, has_side_effect
 
 from torchmask._library import ops
-from torchmask._ops.arguments import number, traceable
+from torchmask._ops.arguments import as_fx_call, number, traceable
 from torchmask._types import Check, Number
 
 
@@ -92,9 +93,11 @@ def _pack_several(
         return tuple(
             _from_front(x, first, 1) for x, first in zip(packed, firsts, strict=True)
         ), count
-    scan = traceable(ops._pack_dynamic.first if size is None else ops._pack.first)
+    scan = traceable(
+        ops._pack_dynamic_indexed.default if size is None else ops._pack_indexed.default
+    )
     rows, count, index = scan(tensors[0], mask, number(size), fill=number(fills[0]), check=check)
-    follow, size = traceable(ops._pack.next), rows.shape[0]
+    follow, size = traceable(ops._pack_indexed.next), rows.shape[0]
     rest = [follow(tensors[i], mask, size, number(fills[i]), index) for i in range(1, len(tensors))]
     return (rows, *rest), count
 
@@ -141,6 +144,9 @@ def pack(
     Each sample along the first `batch_dims` dimensions is packed on its own. Several tensors, in a
     tuple or list, share one scan of the mask and give a tuple.
     """
+    if dim != 0 and isinstance(mask, Proxy):
+        options = {"dim": dim, "batch_dims": batch_dims, "fill": fill, "check": check}
+        return as_fx_call(pack, self, mask, size, **options)
     if isinstance(self, (tuple, list)):
         return _pack_several(self, mask, size, dim, batch_dims, fill, check)
     if dim != 0 and (first := _first_dim("pack", self, mask, dim, batch_dims)):
@@ -182,6 +188,9 @@ def unpack(
     `dim` and `batch_dims` are those of `pack`, and `check` compares the count with the rows on
     offer as there. With "none", set positions past the last row stay as they were.
     """
+    if dim != 0 and isinstance(mask, Proxy):
+        options = {"dim": dim, "batch_dims": batch_dims, "accumulate": accumulate, "check": check}
+        return as_fx_call(unpack, self, mask, rows, **options)
     if dim != 0 and (first := _first_dim("unpack", self, mask, dim, batch_dims)):
         rows = _rows_to_front("unpack", self, mask, rows, first)
         moved = unpack(
@@ -195,6 +204,7 @@ def unpack(
     return ops.unpack.default(self, mask, rows, accumulate=accumulate, check=check)
 
 
+@has_side_effect
 def unpack_(
     self: Tensor,
     mask: Tensor,
@@ -206,6 +216,9 @@ def unpack_(
     check: Check = "at_most",
 ) -> Tensor:
     """`unpack` in place. Returns `self`."""
+    if dim != 0 and isinstance(mask, Proxy):
+        options = {"dim": dim, "batch_dims": batch_dims, "accumulate": accumulate, "check": check}
+        return as_fx_call(unpack_, self, mask, rows, **options)
     if dim != 0 and (first := _first_dim("unpack_", self, mask, dim, batch_dims)):
         rows = _rows_to_front("unpack_", self, mask, rows, first)
         unpack_(_to_front(self, first, mask.dim()), mask, rows, accumulate=accumulate, check=check)

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional
 
 from torchmask._library import ops
-from torchmask._ops.arguments import number
+from torchmask._ops.arguments import as_fx_call
+from torchmask._ops.blend import masked_fill
 from torchmask._ops.select import pack, unpack
 from torchmask._types import Check, Number
 
@@ -34,6 +36,8 @@ def unpad(
 
     `size` and `check` are those of `pack`. Tokens that do not fit are left out of the bounds too.
     """
+    if isinstance(mask, Proxy):
+        return as_fx_call(unpad, self, mask, size, check=check)
     mask = _token_mask("unpad", mask)
     ranks = ops.where.Scalar(mask, 1, 0).cumsum(1) - 1
     (rows, positions), _ = pack((self, ranks), mask, size, check=check)
@@ -45,9 +49,11 @@ def unpad(
 
 def repad(rows: Tensor, mask: Tensor, *, fill: Number = 0) -> Tensor:
     """The inverse of `unpad`: [B, T, ...], with `fill` for padding. It ignores spare rows."""
+    if isinstance(mask, Proxy):
+        return as_fx_call(repad, rows, mask, fill=fill)
     return spread_rows(rows, _token_mask("repad", mask), fill)
 
 
 def spread_rows(rows: Tensor, mask: Tensor, fill: Number = 0) -> Tensor:
-    padding = ops.masked_fill.default(rows.new_zeros(()), mask.new_ones(()), number(fill))
+    padding = masked_fill(rows.new_zeros(()), mask.new_ones(()), fill)
     return unpack(padding.expand((*mask.shape, *rows.shape[1:])), mask, rows)

@@ -25,9 +25,9 @@ def _pack(self: Tensor, mask: Tensor, size: None = None, **options: Any) -> tupl
     return ops._pack.default(self, mask, new_dynamic_size(mask.numel()), **options)
 
 
-@torch.library.register_fake("torchmask::_pack_dynamic.first")
+@torch.library.register_fake("torchmask::_pack_dynamic_indexed")
 def _pack_first(self: Tensor, mask: Tensor, size: None = None, **options: Any) -> Any:
-    return ops._pack.first(self, mask, new_dynamic_size(mask.numel()), **options)
+    return ops._pack_indexed.default(self, mask, new_dynamic_size(mask.numel()), **options)
 
 
 @torch.library.register_fake("torchmask::_mask_indices_dynamic")

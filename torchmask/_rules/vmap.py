@@ -206,7 +206,8 @@ def _pack_exactly(info: Any, in_dims: Any, self: Tensor, mask: Tensor, **options
 def _pack_first_exactly(info: Any, in_dims: Any, self: Tensor, mask: Tensor, **options: Any) -> Any:
     if in_dims[1] is not None:
         _refuse_batched_mask("pack")
-    return ops._pack_dynamic.first(self.movedim(in_dims[0], -1), mask, **options), (-1, None, None)
+    results = ops._pack_dynamic_indexed.default(self.movedim(in_dims[0], -1), mask, **options)
+    return results, (-1, None, None)
 
 
 def _masked_select(info: Any, in_dims: Any, self: Tensor, mask: Tensor) -> Any:
@@ -236,7 +237,7 @@ def _register() -> None:
         torch.library.register_vmap(op, rule, lib=_library)
 
     by_overload = {op: rule for name, rule in rules.items() for op in overloads(name)}
-    by_overload |= {ops._pack.first: _pack_first, ops._pack.next: _pack_next}
+    by_overload |= {ops._pack_indexed.default: _pack_first, ops._pack_indexed.next: _pack_next}
     by_overload |= {each.batched: _by_sample for each in (ops.pack, ops.unpack, ops.mask_indices)}
     for op, rule in by_overload.items():
         register(op, _batched(op, rule))
@@ -246,7 +247,7 @@ def _register() -> None:
             register(writer, _in_place(f"{name}_", _batched(op, by_overload[op])))
     register(ops.masked_select.default, _masked_select)
     register(ops._pack_dynamic.default, _pack_exactly)
-    register(ops._pack_dynamic.first, _pack_first_exactly)
+    register(ops._pack_dynamic_indexed.default, _pack_first_exactly)
     register(
         ops._mask_indices_dynamic.default, lambda *_, **__: _refuse_batched_mask("mask_indices")
     )

@@ -278,10 +278,11 @@ void define_selections(const Definer &define) {
         Derivative::linear({"fill"}).gradient("self", {"self", "mask"},
                                               unbatched<pack_gradient, Shape, Mask>)};
   pack_op = optionally_sized(define, op);
+  // Under names of their own, since TorchScript tells overloads apart by their arguments alone.
   const std::string three = "(Tensor, Tensor, Tensor)";
-  define.functional({"_pack.first", op.arguments, pack<Scan::First>, op.derivative, three});
-  define.dynamic({"_pack_dynamic.first", op.arguments, pack<Scan::First>, op.derivative, three});
-  define.functional({"_pack.next",
+  define.functional({"_pack_indexed", op.arguments, pack<Scan::First>, op.derivative, three});
+  define.dynamic({"_pack_dynamic_indexed", op.arguments, pack<Scan::First>, op.derivative, three});
+  define.functional({"_pack_indexed.next",
                      "Tensor self, Tensor mask, SymInt size, Scalar fill, Tensor index",
                      pack<Scan::Next>, op.derivative.constant("index")});
   pack_samples_op = define.functional(
