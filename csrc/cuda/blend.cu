@@ -38,7 +38,27 @@ template <int Width> TM_DEVICE uint32_t set_bytes(const Vec &mask, int i) {
   }
 }
 
-template <int Width, class Walk> TM_KERNEL blend(const __grid_constant__ BlendArgs<Walk> args) {
+template <int Lanes, bool Straddles, class Walk>
+TM_DEVICE void load_masks(const Input<Walk> &mask, Vec *vectors) {
+  if constexpr (Straddles) {
+    if (vector_start<Walk, Lanes, VECTORS>(VECTORS - 1) + Lanes <= mask.walk.numel) {
+#pragma unroll
+      for (int k = 0; k < VECTORS; k++) {
+        const uint32_t first = vector_start<Walk, Lanes, VECTORS>(k);
+        vectors[k] = load_from_two_rows<1, Lanes>(mask.walk, mask.data, first);
+      }
+      return;
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < VECTORS; k++) {
+    vectors[k] = load_input<1, Lanes>(mask, k);
+  }
+}
+
+// A mask that `Straddles` rows has its own kernel, since it takes registers that others can spare.
+template <int Width, class Walk, bool Straddles = false>
+TM_KERNEL blend(const __grid_constant__ BlendArgs<Walk> args) {
   constexpr int LANES = VEC_BYTES / Width;
   Vec if_set[VECTORS];
   Vec if_clear[VECTORS];
@@ -49,10 +69,7 @@ template <int Width, class Walk> TM_KERNEL blend(const __grid_constant__ BlendAr
     if_clear[k] = load_input<Width, LANES>(args.if_clear, k);
   }
   // Last, because a broadcast mask is waited for as soon as it is loaded.
-#pragma unroll
-  for (int k = 0; k < VECTORS; k++) {
-    mask[k] = load_input<1, LANES>(args.mask, k);
-  }
+  load_masks<LANES, Straddles>(args.mask, mask);
 #pragma unroll
   for (int k = 0; k < VECTORS; k++) {
     Vec result;
@@ -66,11 +83,22 @@ template <int Width, class Walk> TM_KERNEL blend(const __grid_constant__ BlendAr
   }
 }
 
+template <int Width, class Walk> static auto kernel_for(const tm_walk &mask) {
+  if constexpr (std::is_same_v<Walk, NarrowWalk> && Width < VEC_BYTES) {
+    if (straddles_two_rows(mask, VEC_BYTES / Width)) {
+      return blend<Width, Walk, true>;
+    }
+  }
+  return blend<Width, Walk>;
+}
+
 template <class Walk>
 static tm_status launch_blend(tm_context *context, const tm_blend_plan &plan,
                               const tm_walk *walks) {
-  void (*const kernels[])(BlendArgs<Walk>) = {blend<1, Walk>, blend<2, Walk>, blend<4, Walk>,
-                                              blend<8, Walk>, blend<16, Walk>};
+  const tm_walk &mask = walks[TM_MASK];
+  void (*const kernels[])(BlendArgs<Walk>) = {kernel_for<1, Walk>(mask), kernel_for<2, Walk>(mask),
+                                              kernel_for<4, Walk>(mask), kernel_for<8, Walk>(mask),
+                                              kernel_for<16, Walk>(mask)};
   const auto input = [&](int operand) -> Input<Walk> {
     const tm_operand &own = plan.nest.operand[operand];
     return {own.data, repeat_value(own.value, own.width), Walk(walks[operand])};

@@ -1,4 +1,4 @@
-// masked_select, pack and mask_indices.
+// masked_select and pack.
 #include "span.cuh"
 
 namespace {
@@ -38,19 +38,6 @@ TM_DEVICE void fill_rest(const CompressArgs<Walk> &args, int64_t set_rows) {
 }
 
 template <int Width, class Walk>
-TM_DEVICE Vec load_units(const Selection<Walk> &of, const Picks &picks) {
-  const auto first = span_start<Width, typename Walk::Index>() + picks.first;
-  if constexpr (Width == sizeof(int64_t)) {
-    if (!of.spread) {
-      Vec positions = from_bits(first);
-      set_lane<Width>(positions, 1, from_bits(first + 1));
-      return positions;
-    }
-  }
-  return load_lanes<Width>(of.walk, of.spread, first);
-}
-
-template <int Width, class Walk>
 TM_DEVICE void compress_round(const Selection<Walk> &of, const Span &span, const Round &round) {
   Picks picks[ROUND_VECTORS<Width>];
   Vec units[ROUND_VECTORS<Width>];
@@ -60,7 +47,8 @@ TM_DEVICE void compress_round(const Selection<Walk> &of, const Span &span, const
   }
 #pragma unroll
   for (int k = 0; k < ROUND_VECTORS<Width>; k++) {
-    units[k] = picks[k].bits ? load_units<Width>(of, picks[k]) : Vec{};
+    const auto first = span_start<Width, typename Walk::Index>() + picks[k].first;
+    units[k] = picks[k].bits ? load_lanes<Width>(of.walk, of.spread, first) : Vec{};
   }
 #pragma unroll
   for (int k = 0; k < ROUND_VECTORS<Width>; k++) {
@@ -110,6 +98,9 @@ static tm_status launch_compress(tm_context *context, const tm_selection &plan,
 tm_status tm_cuda_compress(tm_context *context, const tm_selection *plan) {
   if (plan->packed_bytes == 0) {
     return TM_OK;
+  }
+  if (!plan->spread.data) {
+    return tm_cuda_positions(context, plan);
   }
   const int width = unit_width(*plan, static_cast<uintptr_t>(plan->packed_bytes));
   const tm_walk units = walk_of_units(*plan, width);

@@ -24,6 +24,7 @@ extern "C" {
 tm_status tm_cuda_check_mask(tm_context *context, const tm_walk *mask, int64_t numel);
 tm_status tm_cuda_scan(tm_context *context, tm_selection *plan, bool report);
 tm_status tm_cuda_compress(tm_context *context, const tm_selection *plan);
+tm_status tm_cuda_positions(tm_context *context, const tm_selection *plan); // part of compress
 tm_status tm_cuda_expand(tm_context *context, const tm_selection *plan);
 tm_status tm_cuda_move_samples(tm_context *context, const tm_samples *plan);
 tm_status tm_cuda_blend(tm_context *context, const tm_blend_plan *plan);

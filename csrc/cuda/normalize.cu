@@ -1,17 +1,9 @@
 // normalize, between any two layouts and dtypes.
-#include "reals.cuh"
-#include "walk.cuh"
+#include "pixels.cuh"
 
 namespace {
 
-constexpr int VECTORS = 4;        // for each thread
-constexpr int MAX_CHANNELS = 128; // in one launch, so that their values fit in its arguments
-
-template <class Compute> struct Statistic {
-  const char *on_device; // null: the values are in `on_host`
-  int64_t stride;
-  Compute on_host[MAX_CHANNELS];
-};
+constexpr int VECTORS = 4; // for each thread
 
 template <class Compute, class Walk> struct NormalizeArgs {
   char *out;
@@ -23,40 +15,13 @@ template <class Compute, class Walk> struct NormalizeArgs {
   Statistic<Compute> mean, std;
 };
 
-template <class Compute> struct Channel {
-  Compute mean, std;
-};
-
 template <tm_dtype Image, tm_dtype Out> struct Conversion {
   using Compute = decltype(Real<Image>() + Real<Out>());
   static constexpr int LANES =
       VEC_BYTES / (WIDTH_OF<Image> > WIDTH_OF<Out> ? WIDTH_OF<Image> : WIDTH_OF<Out>);
 };
 
-// The channels that one launch takes. Where all share a mean and a std, they count as one.
-struct Slice {
-  const tm_normalize_plan *plan;
-  int dim;
-  int64_t first, channels, run;
-  tm_walk out, image;
-};
-
 } // namespace
-
-// These intrinsics round each step, where operators would be fused.
-TM_DEVICE float standardize(float x, float scale, const Channel<float> &by) {
-  return __fdiv_rn(__fsub_rn(__fmul_rn(x, scale), by.mean), by.std);
-}
-
-TM_DEVICE double standardize(double x, double scale, const Channel<double> &by) {
-  return __ddiv_rn(__dsub_rn(__dmul_rn(x, scale), by.mean), by.std);
-}
-
-template <class Compute> TM_DEVICE Compute value_of(const Statistic<Compute> &values, int channel) {
-  return values.on_device
-             ? *reinterpret_cast<const Compute *>(values.on_device + channel * values.stride)
-             : values.on_host[channel];
-}
 
 template <tm_dtype Image, tm_dtype Out, class Compute, class Walk>
 TM_DEVICE Vec normalize_lanes(const NormalizeArgs<Compute, Walk> &args,
@@ -92,16 +57,7 @@ TM_KERNEL normalize(const __grid_constant__ NormalizeArgs<Compute, Walk> args) {
     pixels[k] = load_lanes<WIDTH_OF<Image>, LANES>(args.image_walk, args.image,
                                                    vector_start<Walk, LANES, VECTORS>(k));
   }
-  const int channel = thread_in_block();
-  bool std_is_zero = false;
-  if (threadIdx.x < args.channels.value) {
-    table[channel] = {value_of(args.mean, channel), value_of(args.std, channel)};
-    std_is_zero = tm_rounds_to_zero(table[channel].std, Out);
-  }
-  if (__syncthreads_or(std_is_zero)) {
-    if (block_in_grid() == 0 && thread_in_block() == 0) {
-      TM_DEVICE_FAIL("normalize: std is zero in the output dtype, leading to division by zero");
-    }
+  if (!share_channels<Out>(table, static_cast<int>(args.channels.value), args.mean, args.std)) {
     return;
   }
 #pragma unroll 1
@@ -114,18 +70,6 @@ TM_KERNEL normalize(const __grid_constant__ NormalizeArgs<Compute, Walk> args) {
       pixels[next - 1] = pixels[next];
     }
   }
-}
-
-template <class Compute>
-static Statistic<Compute> statistic_of(const Slice &slice, int operand, bool on_host) {
-  const tm_operand &values = slice.plan->nest.operand[operand];
-  const int64_t stride = values.stride[slice.dim];
-  const char *first = values.data + slice.first * stride;
-  Statistic<Compute> made = {on_host ? nullptr : first, stride, {}};
-  for (int64_t c = 0; on_host && c < slice.channels; c++) {
-    memcpy(&made.on_host[c], first + c * stride, sizeof(Compute));
-  }
-  return made;
 }
 
 template <tm_dtype Image, tm_dtype Out, class Walk>
@@ -149,6 +93,12 @@ static tm_status launch_walks(tm_context *context, const Slice &slice) {
 
 template <tm_dtype Image, tm_dtype Out>
 static tm_status launch_slice(tm_context *context, const Slice &slice) {
+  if constexpr (Image == TM_UINT8 && Out != TM_FLOAT64) {
+    if (const PixelOrder order = pixel_order<Out>(slice); order != PixelOrder::OTHER) {
+      return slice.channels == 3 ? launch_pixels<Out, 3>(context, slice, order)
+                                 : launch_pixels<Out, 4>(context, slice, order);
+    }
+  }
   return all_narrow(slice.out, slice.image) ? launch_walks<Image, Out, NarrowWalk>(context, slice)
                                             : launch_walks<Image, Out, WideWalk>(context, slice);
 }

@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t BUSY_THREADS = 1 << 18; // enough for a large GPU
 constexpr int64_t SPLIT_FOLDS = 4;        // the least work for a thread that is worth a split
+constexpr int64_t BUSY_BLOCKS = 132;      // one for each of its multiprocessors
+constexpr int FEWEST_COLUMNS = 4;         // of vectors in a block: two sectors of a row
 constexpr int MAX_OUTER_LANES = 8;        // each needs registers for its state
 
 template <class Walk> struct Strided {
@@ -32,6 +34,7 @@ template <class Walk> struct ReduceArgs {
 template <class Walk> struct Kernels {
   void (*inner)(ReduceArgs<Walk>);
   void (*outer)(ReduceArgs<Walk>);
+  void (*whole_rows)(ReduceArgs<Walk>); // a faster `outer` with the same result; may be null
   void (*finish)(ReduceArgs<Walk>);
   int64_t partial_bytes;
 };
@@ -158,7 +161,47 @@ TM_DEVICE void fold_outer(const ReduceArgs<Walk> &args, typename Walk::Index out
   }
 }
 
-template <class Elements, class Reducer, class Walk>
+// As fold_outer, where keeps_whole_rows holds. A row's mask is one byte, which is loaded a step
+// early, so that no load of data waits for it.
+template <class Elements, class Reducer, int Lanes, class Walk>
+TM_DEVICE void fold_whole_rows(const ReduceArgs<Walk> &args, uint32_t output, int member,
+                               tm_state *states, uint32_t *kept) {
+  const char *mask = args.mask.data + offset_of(args.mask.kept, output);
+  const char *self = args.self.data + offset_of(args.self.kept, output);
+  const auto spacing = static_cast<uint32_t>(args.team);
+  const uint32_t step = VECTORS * spacing * args.splits;
+  char keep[VECTORS];
+  const auto load_masks = [&](uint32_t row) {
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++, row += spacing) {
+      keep[k] = row < args.mask.reduced.numel ? mask[row * args.mask.reduced.stride] : '\0';
+    }
+  };
+  uint32_t first = split_of_block(args) * VECTORS * spacing + member;
+  uint32_t count = 0;
+  load_masks(first);
+#pragma unroll 1
+  for (; first < args.mask.reduced.numel; first += step) {
+    Batch batch = {{}, {}, first, spacing};
+#pragma unroll
+    for (int k = 0; k < VECTORS; k++) {
+      if (keep[k]) {
+        batch.values[k] =
+            load_aligned<VEC_BYTES>(self + (first + k * spacing) * args.self.reduced.stride);
+      }
+      batch.keep[k] = splat<1, Lanes>(from_bits(keep[k] != 0));
+      count += keep[k] != 0;
+    }
+    load_masks(first + step);
+    add_batch<Elements, Reducer, Lanes, Lanes>(batch, args.rule, states);
+  }
+#pragma unroll
+  for (int lane = 0; lane < Lanes; lane++) {
+    kept[lane] = count;
+  }
+}
+
+template <class Elements, class Reducer, class Walk, bool WholeRows = false>
 REDUCE_KERNEL reduce_outer(const __grid_constant__ ReduceArgs<Walk> args) {
   constexpr int LANES = outer_lanes(Elements::WIDTH);
   const int columns = THREADS / args.team;
@@ -171,7 +214,11 @@ REDUCE_KERNEL reduce_outer(const __grid_constant__ ReduceArgs<Walk> args) {
     states[lane] = started<Reducer>();
   }
   if (first < args.out_walk.numel) {
-    fold_outer<Elements, Reducer, LANES>(args, first, member, states, kept);
+    if constexpr (WholeRows) {
+      fold_whole_rows<Elements, Reducer, LANES>(args, first, member, states, kept);
+    } else {
+      fold_outer<Elements, Reducer, LANES>(args, first, member, states, kept);
+    }
   }
 #pragma unroll 1
   for (auto output = first; output < first + LANES; output++) {
@@ -206,8 +253,12 @@ TM_KERNEL finish(const __grid_constant__ ReduceArgs<Walk> args) {
 
 template <class Elements, tm_state_kind Kind, class Walk> static Kernels<Walk> kernels_of() {
   using Own = Reducer<Kind, Elements::ARITHMETIC>;
-  return {reduce_inner<Elements, Own, Walk>, reduce_outer<Elements, Own, Walk>, finish<Own, Walk>,
-          sizeof(Partial<Own>)};
+  Kernels<Walk> made = {reduce_inner<Elements, Own, Walk>, reduce_outer<Elements, Own, Walk>,
+                        nullptr, finish<Own, Walk>, sizeof(Partial<Own>)};
+  if constexpr (std::is_same_v<Walk, NarrowWalk> && Own::ARITHMETIC == TM_REALS && !Own::BATCHED) {
+    made.whole_rows = reduce_outer<Elements, Own, Walk, true>;
+  }
+  return made;
 }
 
 #define TM_TAKES_INTEGERS_IF(op, state, finish, traits, empty)                                     \
@@ -307,6 +358,31 @@ static bool is_outer(const tm_reduction &plan, int width) {
          (kept_is_closer && plan.kept.size[0] >= outer_lanes(width));
 }
 
+// Whether the mask is the same for a vector of outputs, and each vector of self is one load.
+static bool keeps_whole_rows(const Walks &walks, int width) {
+  const tm_walk &self = walks.self_kept;
+  const int lanes = outer_lanes(width);
+  bool aligned = misalignment(self.data, VEC_BYTES) == 0;
+  for (int d = 1; d < self.ndim; d++) {
+    aligned &= self.stride[d] % VEC_BYTES == 0;
+  }
+  return aligned && self.stride[0] == width && self.size[0] % lanes == 0 &&
+         walks.mask_kept.stride[0] == 0 && walks.mask_kept.size[0] % lanes == 0 &&
+         walks.mask_reduced.ndim == 1 && walks.self_reduced.ndim == 1 &&
+         walks.self_reduced.stride[0] % VEC_BYTES == 0;
+}
+
+// A block takes a warp of columns, or fewer where that fills the GPU with no second launch.
+static int outer_team(int64_t items, int64_t folds, int wanted) {
+  const int usual = team_of(wanted, team_of(folds, THREADS / team_of(items, WARP)));
+  int team = usual;
+  while (divide_up(items, THREADS / team) < BUSY_BLOCKS && THREADS / team > FEWEST_COLUMNS &&
+         team < folds) {
+    team *= 2;
+  }
+  return folds < 2 * SPLIT_FOLDS * team ? team : usual;
+}
+
 static Division divide_work(const tm_reduction &plan) {
   const int width = plan.kept.operand[leader_of(plan)].width;
   const bool outer = is_outer(plan, width);
@@ -316,7 +392,7 @@ static Division divide_work(const tm_reduction &plan) {
 
   // A warp's threads must read neighbouring vectors: inner ones are a team, and outer ones are not.
   const int wanted = static_cast<int>(divide_up(BUSY_THREADS, items));
-  const int team = outer ? team_of(wanted, team_of(folds, THREADS / team_of(items, WARP)))
+  const int team = outer ? outer_team(items, folds, wanted)
                          : team_of(wanted > WARP ? wanted : WARP, team_of(folds, THREADS));
   const int worthwhile = clamped(folds / (team * SPLIT_FOLDS), wanted / team);
   const int64_t needed = divide_up(steps, INT32_MAX); // for a thread's count to fit in 32 bits
@@ -336,7 +412,9 @@ static tm_status launch_reduce(tm_context *context, const tm_reduction &plan, co
                            Walk(walks.out),
                            {walks.mask_kept.data, Walk(walks.mask_kept), Walk(walks.mask_reduced)},
                            {walks.self_kept.data, Walk(walks.self_kept), Walk(walks.self_reduced)}};
-  const auto kernel = work.outer ? kernels.outer : kernels.inner;
+  const bool whole_rows =
+      kernels.whole_rows && keeps_whole_rows(walks, plan.kept.operand[TM_SELF].width);
+  const auto kernel = !work.outer ? kernels.inner : whole_rows ? kernels.whole_rows : kernels.outer;
   if (work.splits == 1) {
     return launch(context, kernel, work.split_blocks, args);
   }

@@ -46,22 +46,80 @@ TM_DEVICE void conclude(const Tally &args, int64_t total) {
   }
 }
 
+constexpr int WARP_TILES = GROUP / WARPS;
+
+// For a whole warp. Gives each thread its word in each of the warp's tiles of a contiguous mask, at
+// any alignment, after one round of loads. The mask's aligned middle is read in vectors, of which
+// a word spans up to three. The few bytes before and after the middle come from a vote.
+template <class Walk>
+TM_DEVICE void contiguous_words(const MaskIndex<Walk> &index, typename Walk::Index first_tile,
+                                uint32_t *words) {
+  using Signed = std::make_signed_t<typename Walk::Index>;
+  const auto numel = static_cast<Signed>(index.walk.numel);
+  const int lane = thread_in_warp();
+  const int skew = misalignment(index.mask, VEC_BYTES);
+  const int head = clamped(numel, (VEC_BYTES - skew) % VEC_BYTES);
+  const Signed tail = numel - (numel - head) % VEC_BYTES;
+  const auto position = [&](int k) {
+    return static_cast<Signed>((first_tile + k * WARPS) * TILE) + lane * WORD;
+  };
+  Vec bytes[WARP_TILES][3];
+#pragma unroll
+  for (int k = 0; k < WARP_TILES; k++) {
+#pragma unroll
+    for (int part = 0; part < 3; part++) {
+      const Signed at = position(k) - skew + part * VEC_BYTES;
+      const bool wanted = at >= 0 && at < tail && (part < 2 || skew != 0);
+      bytes[k][part] = wanted ? load_aligned<VEC_BYTES>(index.mask + at) : Vec{};
+    }
+  }
+  const Signed edge = lane < VEC_BYTES ? lane : tail + (lane - VEC_BYTES);
+  const bool has_edge = edge < (lane < VEC_BYTES ? head : numel);
+  const uint32_t edges = __ballot_sync(WHOLE_WARP, has_edge && index.mask[edge] != 0);
+#pragma unroll
+  for (int k = 0; k < WARP_TILES; k++) {
+    const uint32_t low = bit_for_each_byte(bytes[k][0]) | bit_for_each_byte(bytes[k][1]) << 16;
+    words[k] = skew ? __funnelshift_r(low, bit_for_each_byte(bytes[k][2]), skew) : low;
+    words[k] |= position(k) == 0 ? edges & 0xffffU : 0;
+    const Signed shift = tail - position(k) + VEC_BYTES;
+    if (shift >= 0 && shift < WORD + VEC_BYTES) {
+      words[k] |= static_cast<uint32_t>(uint64_t{edges >> 16} << shift >> VEC_BYTES);
+    }
+  }
+}
+
+// For a whole warp. Keeps its words of a tile, and their count.
+template <class Walk>
+TM_DEVICE void record_tile(const MaskIndex<Walk> &index, typename Walk::Index tile, uint32_t word,
+                           int *tile_counts) {
+  const auto slot = tile * WARP + thread_in_warp();
+  if (index.bits && slot * WORD < index.walk.numel) {
+    index.bits[slot] = word;
+  }
+  const int count = warp_sum(__popc(word));
+  if (thread_in_warp() == 0) {
+    tile_counts[tile % GROUP] = count;
+  }
+}
+
 // A block for each group. With several groups, `before_group` is left holding their own counts.
 template <class Walk> TM_KERNEL scan_groups(const __grid_constant__ ScanArgs<Walk> args) {
   __shared__ int tile_counts[GROUP];
   const MaskIndex<Walk> &index = args.index;
   const auto first_tile = typename Walk::Index{blockIdx.x} * GROUP;
+  const auto own_tile = first_tile + warp_in_block();
   const int lane = thread_in_warp();
-#pragma unroll 1
-  for (int tile = warp_in_block(); tile < GROUP; tile += WARPS) {
-    const uint32_t word = mask_word(index, (first_tile + tile) * TILE, TILE, false);
-    const auto slot = (first_tile + tile) * WARP + lane;
-    if (index.bits && slot * WORD < index.walk.numel) {
-      index.bits[slot] = word;
+  if (index.walk.jumps == 0 && index.walk.stride == 1) {
+    uint32_t words[WARP_TILES];
+    contiguous_words(index, own_tile, words);
+#pragma unroll
+    for (int k = 0; k < WARP_TILES; k++) {
+      record_tile(index, own_tile + k * WARPS, words[k], tile_counts);
     }
-    const int count = warp_sum(__popc(word));
-    if (lane == 0) {
-      tile_counts[tile] = count;
+  } else {
+#pragma unroll 1
+    for (auto tile = own_tile; tile < first_tile + GROUP; tile += WARPS) {
+      record_tile(index, tile, mask_word(index, tile * TILE, TILE, false), tile_counts);
     }
   }
   __syncthreads();

@@ -26,8 +26,7 @@ template <int Width> constexpr int ROUND_VECTORS = ROUND<Width> * Width / (WARP 
 
 template <class Walk> struct Selection {
   using Index = typename Walk::Index;
-  char *spread; // null: a unit is its own position
-  char *packed;
+  char *spread, *packed;
   Index capacity;     // in units, and no more than there are
   Divisor<Index> row; // in units
   int span_rows;      // the most rows that a span can touch

@@ -77,7 +77,8 @@ template <class Unsigned, int Jumps> struct BasicWalk {
   using Index = Unsigned;
 
   explicit BasicWalk(const tm_walk &from)
-      : numel(static_cast<Index>(numel_of(from))), jumps(from.ndim - 1),
+      : numel(static_cast<Index>(numel_of(from))), row(static_cast<Index>(from.size[0])),
+        jumps(from.ndim - 1),
         row_remainder(jumps == 0 ? 0 : static_cast<int>(from.size[0] % VEC_BYTES)),
         stride(from.stride[0]) {
     int64_t period = 1;
@@ -90,7 +91,7 @@ template <class Unsigned, int Jumps> struct BasicWalk {
     }
   }
 
-  Index numel;
+  Index numel, row;
   int jumps;
   int row_remainder; // no vector straddles two rows if its lanes divide this
   int64_t stride;
@@ -160,6 +161,26 @@ TM_DEVICE Vec load_one_by_one(const Walk &walk, const char *data, typename Walk:
         set_lane<Width>(lanes, lane, load_element<Width>(data + offset_of(walk, first)));
       }
     }
+  }
+  return lanes;
+}
+
+// Whether vectors may run from one row into the next, but never into a third.
+static inline bool straddles_two_rows(const tm_walk &walk, int lanes) {
+  return walk.ndim > 1 && walk.size[0] % lanes != 0 && walk.size[0] > lanes;
+}
+
+// For a whole vector of such a walk. With no branch, all its loads are in flight together.
+template <int Width, int Lanes>
+TM_DEVICE Vec load_from_two_rows(const NarrowWalk &walk, const char *data, uint32_t first) {
+  const uint32_t next_row = (divide(first, walk.magic[0], walk.shift[0]) + 1) * walk.row;
+  const int left = static_cast<int>(next_row - first);
+  const int64_t jump = offset_of(walk, next_row) - offset_of(walk, next_row - 1);
+  int64_t offset = offset_of(walk, first);
+  Vec lanes = {};
+#pragma unroll
+  for (int lane = 0; lane < Lanes; offset += ++lane == left ? jump : walk.stride) {
+    set_lane<Width>(lanes, lane, load_element<Width>(data + offset));
   }
   return lanes;
 }

@@ -128,6 +128,10 @@ inline int __popc(uint32_t bits) {
   return __builtin_popcount(bits);
 }
 
+inline int __ffs(int bits) {
+  return __builtin_ffs(bits);
+}
+
 inline int __clz(int bits) {
   return bits ? __builtin_clz(static_cast<uint32_t>(bits)) : 32;
 }
