@@ -23,7 +23,7 @@ test-cuda: build $(VENV)/test.installed
 lint: $(VENV)/test.installed
 	$(PY) -m tools.lint
 
-bench: build $(VENV)/test.installed
+bench: build $(VENV)/test.installed $(VENV)/bench.installed
 	$(PY) -m bench $(BENCH_ARGS)
 
 check-install: $(VENV)/test.installed

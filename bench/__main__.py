@@ -15,13 +15,29 @@ from pathlib import Path
 import torch
 
 import torchmask
-from bench import compiled, fusion, jobs, models, report, statistics, sweep, targets
+from bench import (
+    cliffs,
+    compiled,
+    filters,
+    fusion,
+    jobs,
+    models,
+    report,
+    statistics,
+    sweep,
+    targets,
+)
 from bench.measure import OURS, STOCK, Case, measure, peak_scratch
 
 # "fresh" must come first: once memory is kept warm, no allocation is fresh again.
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "fresh": sweep.fresh_outputs,
     "targets": targets.cases,
+    "filters": filters.cases,
+    "densities": cliffs.densities,
+    "rows": cliffs.rows,
+    "streams": cliffs.streams,
+    "gradients": cliffs.gradients,
     "sizes": sweep.sizes,
     "widths": sweep.widths,
     "layouts": sweep.layouts,
@@ -35,6 +51,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "compile": compiled.cases,
     "models": models.cases,
 }
+ROUNDS = {"targets": 61, "filters": 31, "streams": 31}
 
 
 def keep_memory_warm() -> None:
@@ -56,7 +73,7 @@ def run_suite(suite: str, pattern: str) -> Iterator[report.Result]:
     torch.set_num_threads(1)
     for case in SUITES[suite]():
         if re.search(pattern, case.name):
-            timings = measure(case, rounds=61 if suite == "targets" else 7)
+            timings = measure(case, rounds=ROUNDS.get(suite, 7))
             for name in {OURS, STOCK} & timings.keys():
                 timings[name].scratch_bytes = peak_scratch(case.contenders[name])
             yield report.Result(suite, case.name, timings, case.targets)

@@ -13,6 +13,7 @@ from bench.measure import LIMIT, OURS, STOCK, Case, Contender
 
 MEGA = 1 << 20
 RUN_LENGTH = 4096
+INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
 COMPOSED = "best composition"
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 

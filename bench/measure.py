@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -44,7 +45,9 @@ class Timing:
 def _tensors(result: Any) -> list[torch.Tensor]:
     if isinstance(result, (list, tuple)):
         return [tensor for part in result for tensor in _tensors(part)]
-    return [torch.as_tensor(result).detach()]
+    return [
+        result.detach() if isinstance(result, torch.Tensor) else torch.tensor(np.asarray(result))
+    ]
 
 
 def check_agreement(case: Case) -> None:

@@ -42,6 +42,7 @@ typedef struct {
 enum { TM_OUT, TM_MASK, TM_IF_SET, TM_IF_CLEAR, TM_OPERANDS }; // blend
 enum { TM_IMAGE = 1, TM_MEANS, TM_STDS };                      // normalize
 enum { TM_SELF = 2, TM_TERMS };                                // reduce, after TM_OUT and TM_MASK
+enum { TM_COMPARED = TM_TERMS };                               // ties
 
 // Several tensors walked together, in whatever order suits their memory.
 typedef struct {
@@ -182,6 +183,8 @@ struct tm_backend {
   tm_status (*normalize)(tm_context *context, const tm_normalize_plan *plan);
   tm_status (*reduce)(tm_context *context, const tm_reduction *plan);
   tm_status (*rescale)(tm_context *context, const tm_rescaling *plan);
+  // May be NULL. Dimensions are sorted by the strides of out.
+  tm_status (*ties)(tm_context *context, const tm_nest *nest, tm_dtype dtype);
 };
 
 TM_SHARED bool tm_count_fits(tm_check check, int64_t count, int64_t offered) {

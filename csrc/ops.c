@@ -280,6 +280,15 @@ tm_status tm_masked_rescale(tm_context *context, const tm_view *out, const tm_vi
   return tm_plan_rescale(context, out, self, mask, &own);
 }
 
+tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view *self,
+                         const tm_view *mask, const tm_view *extreme) {
+  if (!context->backend->ties || !tm_is_floating(self->dtype) || extreme->dtype != self->dtype) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "needs values of one floating dtype on the CPU");
+  }
+  TM_TRY(begin(context, mask, false));
+  return tm_plan_ties(context, out, self, mask, extreme);
+}
+
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
                          tm_reduce_op op) {
   if (tm_reducer_of(op).state != TM_MASK_ALONE) {

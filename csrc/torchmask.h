@@ -200,6 +200,10 @@ tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, 
 // TM_SOFTMAX, TM_LOG_SOFTMAX or TM_WHITEN, into a contiguous `out` with the sizes of `self`.
 tm_status tm_masked_rescale(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mask, const tm_statistic *asked);
+// Marks the kept elements of a floating `self` that equal `extreme` or are NaN, in a bool `out` to
+// which the others broadcast. For the CPU alone: on a GPU, torch's own comparisons are as fast.
+tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view *self,
+                         const tm_view *mask, const tm_view *extreme);
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
                          tm_reduce_op op);
 

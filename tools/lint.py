@@ -38,8 +38,8 @@ def compile_command(source: Path) -> list[str]:
 
 
 def write_compile_commands() -> list[Path]:
-    # The CUB benchmark needs the real compiler.
-    left_out = {"cub_select.cu", *([] if toolchain.find_nvcc() else RUNTIME)}
+    # The CUB benchmark needs the real compiler, and Highway's its headers, which are optional.
+    left_out = {"cub_select.cu", "highway_select.cpp", *([] if toolchain.find_nvcc() else RUNTIME)}
     sources = [path for path in native_files(".c", ".cpp", ".cu") if path.name not in left_out]
     entries = [
         {

@@ -1,6 +1,8 @@
 // Blend, as an elementwise kernel.
 #include "tiles.h"
 
+#include <math.h>
+
 enum {
   CACHED_BYTES = 1 << 20,
   SAMPLE = 256,
@@ -9,7 +11,14 @@ enum {
   RARE_IF_NARROW = 512,
   // Up to once in this many, enough of its cache lines are unused to be worth skipping.
   UNCOMMON = 20,
+  SHORTEST_STREAM =
+      1024, // in bytes; the ends of a run that are not whole lines are stored as usual
 };
+
+typedef struct {
+  const tm_blend_plan *plan;
+  bool streams;
+} blender;
 
 static void copy_run(char *out, tm_run from, int64_t n, int width) {
   if (from.uniform) {
@@ -52,14 +61,14 @@ static bool copy_and_patch(char *out, const uint8_t *mask, tm_run usual, tm_run 
 // Blends a block without reading all of a branch that the mask seldom takes. Returns false, having
 // written nothing, for any other mask. `after` more elements follow the block.
 static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear,
-                           int64_t n, int64_t after, int width) {
+                           int64_t n, int64_t after, int width, bool streams) {
   const int64_t set = tm_kernels.reduce.count(mask, SAMPLE);
   const bool mostly_set = set > SAMPLE / 2;
   const int64_t others = tm_min(set, SAMPLE - set);
   const tm_run usual = mostly_set ? if_set : if_clear;
   const tm_run rare = mostly_set ? if_clear : if_set;
   const int64_t once_in = width == 4 ? RARE_IF_NARROW : RARE;
-  if (others <= SAMPLE / once_in && rare.data != out &&
+  if (others <= SAMPLE / once_in && rare.data != out && (!streams || usual.uniform) &&
       copy_and_patch(out, mask, usual, rare, n, width, mostly_set, n / once_in)) {
     return true;
   }
@@ -67,19 +76,23 @@ static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run
       after * width < TM_AHEAD_BYTES) {
     return false;
   }
-  tm_kernels.blend.blend_sparing(out, mask, if_set.data, if_clear.data, n, width, mostly_set);
+  (streams ? tm_kernels.blend.stream_sparing : tm_kernels.blend.blend_sparing)(
+      out, mask, if_set.data, if_clear.data, n, width, mostly_set);
   return true;
 }
 
-static void blend_run(const void *options, char *out, const tm_run *in, int64_t n) {
-  const tm_blend_plan *plan = options;
+static void blend_part(const tm_blend_plan *plan, char *out, const tm_run *in, int64_t n,
+                       bool streams) {
   const int width = plan->nest.operand[TM_OUT].width;
   const uint8_t *mask = (const uint8_t *)in[TM_MASK].data;
   const tm_blend_fn blend = plan->to_bool ? tm_kernels.blend.blend_to_bool
+                            : streams     ? tm_kernels.blend.stream[tm_width_index(width)]
                                           : tm_kernels.blend.blend[tm_width_index(width)];
   if (in[TM_MASK].uniform) {
     const tm_run taken = in[*mask ? TM_IF_SET : TM_IF_CLEAR];
-    if (!plan->to_bool) {
+    if (streams) {
+      tm_kernels.blend.stream_copy(out, taken, n, width);
+    } else if (!plan->to_bool) {
       copy_run(out, taken, n, width);
     } else if (taken.uniform) {
       memset(out, *taken.data != 0, (size_t)n);
@@ -99,10 +112,53 @@ static void blend_run(const void *options, char *out, const tm_run *in, int64_t 
     const tm_run if_clear = advanced(in[TM_IF_CLEAR], done * width);
     char *to = out + done * width;
     if (part < 4 * SAMPLE ||
-        !blend_lopsided(to, mask + done, if_set, if_clear, part, n - done - part, width)) {
+        !blend_lopsided(to, mask + done, if_set, if_clear, part, n - done - part, width, streams)) {
       blend(to, mask + done, if_set, if_clear, part);
     }
   }
+}
+
+static void blend_run(const void *options, char *out, const tm_run *in, int64_t n) {
+  const blender *how = options;
+  const tm_operand *operand = how->plan->nest.operand;
+  const int width = operand[TM_OUT].width;
+  if (!how->streams || n * width < SHORTEST_STREAM || (uintptr_t)out % width != 0) {
+    blend_part(how->plan, out, in, n, false);
+    return;
+  }
+  const int64_t head = (int64_t)(-(uintptr_t)out % TM_LINE_BYTES) / width;
+  const int64_t edges[] = {0, head, n - (n - head) % (TM_LINE_BYTES / width), n};
+  for (int part = 0; part < 3; part++) {
+    const int64_t first = edges[part];
+    if (first == edges[part + 1]) {
+      continue;
+    }
+    tm_run own[TM_OPERANDS];
+    for (int i = 0; i < TM_OPERANDS; i++) {
+      own[i] = advanced(in[i], first * operand[i].width);
+    }
+    blend_part(how->plan, out + first * width, own, edges[part + 1] - first, part == 1);
+  }
+}
+
+// Whether the start of the output would have left the caches by its end anyway. An output that is
+// also read is in them already.
+static bool should_stream(const tm_blend_plan *plan) {
+  const tm_nest *nest = &plan->nest;
+  const tm_operand *out = &nest->operand[TM_OUT];
+  if (nest->numel < tm_least_streamed_bytes / (TM_OPERANDS * TM_MAX_WIDTH) || plan->to_bool ||
+      out->stride[0] != out->width) {
+    return false;
+  }
+  double touched = 0;
+  for (const tm_operand *each = out; each < out + TM_OPERANDS; each++) {
+    double bytes = each->width;
+    for (int d = 0; d < nest->ndim; d++) {
+      bytes *= each->stride[d] ? (double)nest->size[d] : 1;
+    }
+    touched += each != out && each->data == out->data ? -INFINITY : bytes;
+  }
+  return touched >= (double)tm_least_streamed_bytes;
 }
 
 // Whether this is masked_fill_ on elements with gaps between them. Those would have to be gathered
@@ -127,7 +183,9 @@ tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan) {
     tm_fill_set_elements(context, &plan->nest, tm_start_of(&plan->nest.operand[TM_IF_SET]));
     return TM_OK;
   }
-  const tm_elementwise what = {.kernel = blend_run, .options = plan};
+  const blender how = {plan, should_stream(plan)};
+  const tm_elementwise what = {blend_run, &how,
+                               .finish = how.streams ? tm_kernels.blend.end_streams : NULL};
   tm_run_elementwise(context, &plan->nest, &what);
   return TM_OK;
 }

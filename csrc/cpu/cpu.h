@@ -13,6 +13,7 @@ tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan);
 tm_status tm_cpu_normalize(tm_context *context, const tm_normalize_plan *plan);
 tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan);
 tm_status tm_cpu_rescale(tm_context *context, const tm_rescaling *plan);
+tm_status tm_cpu_ties(tm_context *context, const tm_nest *nest, tm_dtype dtype);
 
 // Less work than this, in bytes moved, takes no longer than handing it to another thread.
 enum { TM_BYTES_PER_THREAD = 384 * 1024 };
@@ -70,26 +71,6 @@ static inline const char *tm_in_lanes(char *buffer, const char *values, tm_dtype
     }
   }
   return buffer;
-}
-
-// Repeats one element. `bytes` is a multiple of `width`.
-static inline void tm_fill(char *to, int64_t bytes, const void *element, int width) {
-  uint64_t low = width == 1   ? *(const uint8_t *)element * UINT64_C(0x0101010101010101)
-                 : width == 2 ? *(const tm_u16 *)element * UINT64_C(0x0001000100010001)
-                 : width == 4 ? *(const tm_u32 *)element * UINT64_C(0x0000000100000001)
-                              : *(const tm_u64 *)element;
-  const uint64_t high = width == 16 ? ((const tm_u64 *)element)[1] : low;
-  if (low == high && low == (uint8_t)low * UINT64_C(0x0101010101010101)) {
-    memset(to, (uint8_t)low, (size_t)bytes);
-    return;
-  }
-  for (; bytes >= 16; bytes -= 16, to += 16) {
-    ((tm_u64 *)to)[0] = low;
-    ((tm_u64 *)to)[1] = high;
-  }
-  for (; bytes > 0; bytes--, low = low >> 8 | low << 56) {
-    *to++ = (char)low;
-  }
 }
 
 // A place in a walk. It moves by runs, which are stretches of the innermost dimension.

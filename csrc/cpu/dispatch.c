@@ -3,11 +3,13 @@
 #include "isa/sets.h"
 #include "shuffles.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 tm_kernel_table tm_kernels;
+int64_t tm_least_streamed_bytes = INT64_MAX;
 static const tm_kernel_set *chosen;
 static char refusal[200];
 
@@ -19,6 +21,25 @@ static void inherit(tm_kernel_table *table, const tm_kernel_table *base) {
       memcpy((char *)table + at, (const char *)base + at, sizeof entry);
     }
   }
+}
+
+// Returns whether the switch is unset, or holds a number.
+static bool choose_streaming(unsigned features) {
+  const char *given = getenv("TORCHMASK_STREAM_MB");
+  char *end = NULL;
+  const long megabytes = given && *given                ? strtol(given, &end, 10)
+                         : features & TM_STREAMS_FASTER ? 32
+                                                        : INT_MAX;
+  if (end && (*end || megabytes < 0)) {
+    (void)snprintf(refusal, sizeof refusal,
+                   "TORCHMASK_STREAM_MB is \"%.31s\", but must be a whole number of megabytes",
+                   given);
+    return false;
+  }
+  if (tm_kernels.blend.end_streams) {
+    tm_least_streamed_bytes = tm_min(megabytes, INT_MAX) << 20;
+  }
+  return true;
 }
 
 static void choose_kernels(void) {
@@ -39,6 +60,7 @@ static void choose_kernels(void) {
     inherit(&tm_kernels, &set->table);
   }
   tm_build_shuffles();
+  chosen = chosen && choose_streaming(features) ? chosen : NULL;
 }
 
 const char *tm_cpu_kernel_set(tm_context *context) {
@@ -68,6 +90,7 @@ const tm_backend *tm_cpu_backend(void) {
       .normalize = tm_cpu_normalize,
       .reduce = tm_cpu_reduce,
       .rescale = tm_cpu_rescale,
+      .ties = tm_cpu_ties,
   };
   return &backend;
 }

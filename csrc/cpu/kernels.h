@@ -80,6 +80,26 @@ TM_INLINE void tm_copy_short(char *to, const char *from, int64_t bytes) {
 #undef TM_COPY_ENDS
 }
 
+// Repeats one element. `bytes` is a multiple of `width`.
+static inline void tm_fill(char *to, int64_t bytes, const void *element, int width) {
+  uint64_t low = width == 1   ? *(const uint8_t *)element * UINT64_C(0x0101010101010101)
+                 : width == 2 ? *(const tm_u16 *)element * UINT64_C(0x0001000100010001)
+                 : width == 4 ? *(const tm_u32 *)element * UINT64_C(0x0000000100000001)
+                              : *(const tm_u64 *)element;
+  const uint64_t high = width == 16 ? ((const tm_u64 *)element)[1] : low;
+  if (low == high && low == (uint8_t)low * UINT64_C(0x0101010101010101)) {
+    memset(to, (uint8_t)low, (size_t)bytes);
+    return;
+  }
+  for (; bytes >= 16; bytes -= 16, to += 16) {
+    ((tm_u64 *)to)[0] = low;
+    ((tm_u64 *)to)[1] = high;
+  }
+  for (; bytes > 0; bytes--, low = low >> 8 | low << 56) {
+    *to++ = (char)low;
+  }
+}
+
 // Chooses an element without a branch. `out` may be either input.
 TM_INLINE void tm_pick(char *out, bool first, const char *a, const char *b, int width) {
   const uint64_t choice = 0 - (uint64_t)first;
@@ -94,20 +114,45 @@ TM_INLINE void tm_pick(char *out, bool first, const char *a, const char *b, int 
   }
 }
 
-// Bit i of `bits` stands for element i of `n`, and bits past `n` are clear. Each function returns
-// the number of set bits. `room`, which is at least that, is how many packed elements may be
-// touched.
+// Short rows have kernels by kind: 1, 2, 3, 4, 8 or 16 bytes, or else up to the kind's number.
+#define TM_ROW_KINDS(X) X(1) X(2) X(3) X(4) X(7) X(8) X(15) X(16) X(31) X(63) X(127)
+#define TM_NAME_ROW_KIND(kind) TM_ROWS_OF_##kind,
+enum { TM_ROW_KINDS(TM_NAME_ROW_KIND) TM_KINDS_OF_ROWS };
+
+typedef struct {
+  int kind; // a constant
+  int bytes;
+} tm_row;
+
+// Bit i of `bits` stands for row i of `n`, and bits past `n` are clear. `room`, which is at least
+// the number of set bits, is how many packed rows may be touched.
+typedef struct {
+  const uint64_t *bits;
+  int64_t n, room;
+  int bytes; // of a row
+} tm_picks;
+
+// Each function with a result returns the number of set bits.
 typedef struct {
   int64_t (*to_bits)(uint64_t *bits, const uint8_t *mask, int64_t n);
-  int64_t (*compress[TM_WIDTHS])(char *packed, const char *spread, const uint64_t *bits, int64_t n,
-                                 int64_t room);
-  // `base`, which may be `spread`, gives the elements at clear bits.
-  int64_t (*expand[TM_WIDTHS])(char *spread, const char *base, const char *packed,
-                               const uint64_t *bits, int64_t n, int64_t room);
+  int64_t (*compress[TM_KINDS_OF_ROWS])(char *packed, const char *spread, tm_picks picks);
+  // `base`, which may be `spread`, gives the rows at clear bits.
+  int64_t (*expand[TM_KINDS_OF_ROWS])(char *spread, const char *base, const char *packed,
+                                      tm_picks picks);
+  // Compresses the int64 numbers from `first` on.
+  int64_t (*positions)(char *packed, int64_t first, tm_picks picks);
   // Copies at least 64 bytes, and on the way asks the cache for as many from `later`.
   void (*copy_and_prefetch)(char *to, const char *from, int64_t bytes, const char *later);
   int64_t (*count_bits)(const uint64_t *bits, int64_t words);
 } tm_select_kernels;
+
+// The `n` bits from bit `start` on, at most 64, moved down to bit 0.
+TM_INLINE uint64_t tm_bits_at(const uint64_t *bits, int64_t start, int64_t n) {
+  const int shift = (int)(start & 63);
+  bits += start >> 6;
+  const uint64_t word = bits[0] >> shift | (shift + n > 64 ? bits[1] << 1 << (63 - shift) : 0);
+  return n < 64 ? word & ((UINT64_C(1) << n) - 1) : word;
+}
 
 // An input of an elementwise kernel: `n` elements, or, if uniform, one.
 typedef struct {
@@ -118,13 +163,24 @@ typedef struct {
 typedef void (*tm_blend_fn)(char *out, const uint8_t *mask, tm_run if_set, tm_run if_clear,
                             int64_t n);
 
+// Fetches only the cache lines of the rarer branch that it needs. `width` is 4 or more, `n` fills
+// whole lines, and the mask and the branches go on for TM_AHEAD_BYTES of data after it.
+typedef void (*tm_sparing_fn)(char *out, const uint8_t *mask, const char *if_set,
+                              const char *if_clear, int64_t n, int width, bool mostly_set);
+
 typedef struct {
   tm_blend_fn blend[TM_WIDTHS];
   tm_blend_fn blend_to_bool;
-  // Fetches only the cache lines of the rarer branch that it needs. `width` is 4 or more, `n` fills
-  // whole lines, and the mask and the branches go on for TM_AHEAD_BYTES of data after it.
-  void (*blend_sparing)(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
-                        int64_t n, int width, bool mostly_set);
+  tm_sparing_fn blend_sparing;
+  // As above, but they store past the caches, into whole aligned lines. NULL where a set cannot.
+  tm_blend_fn stream[TM_WIDTHS];
+  tm_sparing_fn stream_sparing;
+  void (*stream_copy)(char *out, tm_run from, int64_t n, int width);
+  void (*end_streams)(void); // other threads may then read what was stored
+  // Marks where the mask is set, and a value equals its `extreme` or is a NaN. Values are floating,
+  // and `infinity` has the bits of theirs.
+  void (*ties)(char *out, tm_run mask, const char *values, tm_run extreme, int64_t n, int width,
+               uint64_t infinity);
 } tm_blend_kernels;
 
 typedef void (*tm_normalize_fn)(char *out, const char *image, tm_run mean, tm_run std, double scale,
@@ -181,18 +237,29 @@ typedef struct {
   char *sums, *squares;
 } tm_batch_lanes;
 
+// Short rows, each of which is all that one output reduces. They follow each other without gaps.
+typedef struct {
+  const char *values;
+  const uint8_t *mask;
+  const int64_t *counts; // of kept elements
+  int64_t rows, n;
+} tm_short_rows;
+
 // The loops of one kind of state, for one type of `values`. A NULL mask keeps every element.
 typedef struct {
   void (*start)(tm_states into, int64_t n);
   // Adds all of `values` to the first state.
   void (*across)(tm_states into, const char *values, const uint8_t *mask, int64_t n);
+  // Adds each row to its own state. Batched states have this too.
+  void (*across_rows)(tm_states into, tm_short_rows all);
   // Adds each of `values` to its own state.
   void (*down)(tm_states into, const char *values, const uint8_t *mask, int64_t n);
   void (*combine)(tm_states into, tm_states from, int64_t n);
-  // With a fold, several rows are first folded into lanes, which then go `down` as one row.
+  // With a fold, several rows are first folded into lanes, which then go `down` as one row. The
+  // lanes have room for a whole last vector.
   void (*reset_lanes)(char *lanes, int64_t n);
   void (*fold_lanes)(char *lanes, const char *values, const uint8_t *mask, int64_t n);
-  // A batched state has these for all but `start` and `combine`. `count` of the values are kept,
+  // A batched state has these for `across`, `down` and the lanes. `count` of the values are kept,
   // and `position` is that of the first value, or of row 0.
   void (*add_batch)(tm_states into, const char *values, const uint8_t *mask, int64_t n,
                     int64_t count, int64_t position);
@@ -205,6 +272,7 @@ typedef struct {
 typedef struct {
   int64_t (*count)(const uint8_t *mask, int64_t n);
   void (*count_down)(uint8_t *counts, const uint8_t *mask, int64_t n);
+  void (*count_rows)(int64_t *counts, const uint64_t *bits, int64_t rows, int64_t n);
   // Converts half types to float, and bool and narrow integers to int64.
   void (*widen)(char *to, const char *from, tm_dtype dtype, int64_t n);
   // Converts narrower reals, and int64.
@@ -243,5 +311,7 @@ typedef struct {
 
 // The kernels in use. Valid once the backend's `begin` has succeeded.
 extern tm_kernel_table tm_kernels;
+// A blend that touches this many bytes stores past the caches.
+extern int64_t tm_least_streamed_bytes;
 
 #endif

@@ -12,6 +12,8 @@ enum {
   LANES = 1024,           // outputs in a strip, and the most elements in one call of a fold
   STRIP_ACROSS = 64,      // outputs in a strip when each is folded on its own
   SHORT = 16,             // a dimension too short to vectorise along
+  SHORTEST_ROW = 6,       // that is faster folded on its own than transposed
+  SHORT_ROW = 128,        // up to this, one call folds many outputs
   SUM_DEPTH = 16,         // additions into a lane before it is flushed, which bounds the error
   COUNT_DEPTH = 255,      // what a byte can count
   COUNT_STEP = 16 * 1024, // mask bytes between two looks at whether the answer is known
@@ -144,6 +146,55 @@ static void reduce_across(job *work, buffers *room, results into, const int64_t 
       }
       at += length;
       tm_place_next(&place, reduced, 1);
+    }
+  }
+}
+
+// Whether each output reduces one short run, under a mask of its own.
+static bool has_short_rows(const job *work) {
+  const tm_nest *reduced = &work->reduced;
+  return reduced->ndim == 1 && reduced->size[0] <= SHORT_ROW &&
+         reduced->operand[TM_MASK].stride[0] != 0;
+}
+
+// An operand's `rows` short rows from `offset` on, without gaps.
+static const char *short_rows(const job *work, char *buffer, int operand, int64_t offset,
+                              int64_t rows) {
+  const tm_operand *kept = &work->kept.operand[operand];
+  const tm_rectangle part = {kept->data + offset,
+                             work->reduced.size[0],
+                             rows,
+                             work->reduced.operand[operand].stride[0],
+                             kept->stride[0],
+                             kept->width};
+  if (part.column_stride == part.width && part.row_stride == part.columns * part.width) {
+    return part.data;
+  }
+  tm_kernels.gather(buffer, &part);
+  return buffer;
+}
+
+static void reduce_short_rows(const job *work, buffers *room, results into, const int64_t *start,
+                              int64_t outputs) {
+  const tm_operand *kept = work->kept.operand;
+  const int64_t n = work->reduced.size[0];
+  for (int64_t done = 0, most = LANES / n; done < outputs; done += most) {
+    const results own = skip(into, done);
+    tm_short_rows all = {.counts = own.counts, .rows = tm_min(most, outputs - done), .n = n};
+    all.mask = (const uint8_t *)short_rows(
+        work, room->mask, TM_MASK, start[TM_MASK] + done * kept[TM_MASK].stride[0], all.rows);
+    uint64_t bits[LANES / 64];
+    const int64_t set = tm_kernels.select.to_bits(bits, all.mask, all.rows * n);
+    tm_kernels.reduce.count_rows(own.counts, bits, all.rows, n);
+    for (int64_t i = 0; work->counts_clear && i < all.rows; i++) {
+      own.counts[i] = n - own.counts[i];
+    }
+    if (work->loops && set > 0) {
+      const char *values = short_rows(work, room->gathered, TM_SELF,
+                                      start[TM_SELF] + done * kept[TM_SELF].stride[0], all.rows);
+      all.values =
+          tm_in_lanes(room->widened, values, work->plan->dtype, work->lane_type, all.rows * n);
+      work->loops->across_rows(own.states, all);
     }
   }
 }
@@ -300,7 +351,9 @@ static void reduce_tasks(int64_t begin, int64_t end, void *opaque, void *workspa
     if (atomic_load_explicit(&work->decided, memory_order_relaxed)) {
       continue;
     }
-    if (work->across) {
+    if (work->across && has_short_rows(work)) {
+      reduce_short_rows(work, room, into, part.start, part.outputs);
+    } else if (work->across) {
       reduce_across(work, room, into, part.start, part.outputs, first, last);
     } else {
       reduce_down(work, room, into, part.start, part.outputs, first, last);
@@ -360,9 +413,14 @@ static void choose_direction(job *work) {
     }
   }
   const int64_t kept_stride = kept->operand[data].stride[0];
-  work->across = kept->size[0] < SHORT || reduced->size[0] < SHORT
-                     ? reduced->size[0] >= kept->size[0]
-                     : kept_stride == 0 || reduced->operand[data].stride[0] <= kept_stride;
+  const int64_t reduced_stride = reduced->operand[data].stride[0];
+  if (kept->size[0] < SHORT || reduced->size[0] < SHORT) {
+    const bool dense_rows = reduced->size[0] >= SHORTEST_ROW && has_short_rows(work) &&
+                            reduced_stride == kept->operand[data].width;
+    work->across = reduced->size[0] >= kept->size[0] || dense_rows;
+  } else { // a mask that is the same for all outputs is counted once for a strip of them
+    work->across = kept_stride == 0 ? work->loops != NULL : reduced_stride <= kept_stride;
+  }
 }
 
 static void split(job *work) {

@@ -70,7 +70,7 @@ typedef struct {
 static int64_t count_bits(const uint64_t *bits, int64_t start, int64_t n) {
   int64_t count = 0;
   for (int64_t i = 0; i < n; i += 64) {
-    count += __builtin_popcountll(bits_at(bits, start + i, tm_min(64, n - i)));
+    count += __builtin_popcountll(tm_bits_at(bits, start + i, tm_min(64, n - i)));
   }
   return count;
 }
@@ -100,8 +100,8 @@ TM_INLINE void move_set_rows(const pattern *layout, direction way, const block *
     }
     for (int64_t i = 0; i < longest; i += layout->step) {
       for (stretch *run = band; run < band + runs; run++) {
-        const uint64_t word = i < run->length ? bits_at(part->bits, run->first_bit + i,
-                                                        tm_min(layout->step, run->length - i))
+        const uint64_t word = i < run->length ? tm_bits_at(part->bits, run->first_bit + i,
+                                                           tm_min(layout->step, run->length - i))
                                               : 0;
         if (word) {
           const int64_t at = run->start + i;

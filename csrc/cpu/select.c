@@ -6,12 +6,13 @@ enum {
   SHORTEST_VECTOR_RUN = 32,    // below this, lining up a run's bits costs more than it saves
   LONG_ROW_BYTES = 128,        // from here, writing a row twice costs more than choosing
   LONG_COPY_BYTES = 16 * 1024, // from here, memcpy and the hardware's prefetcher do best alone
+  IN_CACHE_BYTES = 16 * 1024,
   PREFETCH_BYTES = 6 * 1024,
   SLICE_BYTES = 16 * 1024, // longer rows are shared between tasks
   FILL_TASK_BYTES = 64 * 1024,
 };
 
-typedef enum { POSITIONS, VECTORS, LONG_ROWS, SCATTERED } method;
+typedef enum { POSITIONS, SHORT_ROWS, LONG_ROWS, SCATTERED } method;
 
 typedef struct {
   const tm_selection *plan;
@@ -36,14 +37,25 @@ static void write_base(const tm_selection *plan, int64_t offset, int64_t bytes) 
   }
 }
 
-// Rows of 1, 2, 4, 8 or 16 bytes that lie side by side in long runs.
-static void move_by_vector(const job *work, const block *part) {
+static int kind_of_rows(int64_t bytes) {
+#define LIST_KIND(kind) kind,
+  static const int KINDS[] = {TM_ROW_KINDS(LIST_KIND)};
+  int index = 0;
+  while (KINDS[index] < bytes) {
+    index++;
+  }
+  return index;
+}
+
+// Short rows that lie side by side in long runs.
+static void move_short_rows(const job *work, const block *part) {
   int64_t row = part->row;
   const tm_selection *plan = work->plan;
-  const int width = tm_width_index(plan->row_bytes);
+  const int kind = kind_of_rows(plan->row_bytes);
   // A uniform base is written first, and bits may need shifting: both are done in cache.
+  const int64_t in_cache = tm_min(TM_BLOCK, IN_CACHE_BYTES / plan->row_bytes / 64 * 64);
   const int64_t most =
-      plan->spread.ndim == 1 && plan->base_kind != TM_BASE_UNIFORM ? part->n : TM_BLOCK;
+      plan->spread.ndim == 1 && plan->base_kind != TM_BASE_UNIFORM ? part->n : in_cache;
   uint64_t shifted[TM_BLOCK_WORDS];
   tm_cursor cursor;
   tm_cursor_seek(&cursor, &plan->spread, part->first);
@@ -52,14 +64,16 @@ static void move_by_vector(const job *work, const block *part) {
     const uint64_t *bits = part->bits + done / 64;
     if (done % 64 != 0 || (n % 64 != 0 && done + n < part->n)) {
       for (int64_t i = 0; i < n; i += 64) {
-        shifted[i / 64] = bits_at(part->bits, done + i, tm_min(64, n - i));
+        shifted[i / 64] = tm_bits_at(part->bits, done + i, tm_min(64, n - i));
       }
       bits = shifted;
     }
     char *spread = plan->spread.data + cursor.offset;
     char *packed = plan->packed + row * plan->row_bytes;
+    const int64_t stop = work->direction == COMPRESS ? part->stop : plan->capacity;
+    const tm_picks picks = {bits, n, stop - row, (int)plan->row_bytes};
     if (work->direction == COMPRESS) {
-      row += tm_kernels.select.compress[width](packed, spread, bits, n, part->stop - row);
+      row += tm_kernels.select.compress[kind](packed, spread, picks);
     } else {
       const char *base = spread;
       if (plan->base_kind == TM_BASE_CONTIGUOUS) {
@@ -67,7 +81,7 @@ static void move_by_vector(const job *work, const block *part) {
       } else {
         write_base(plan, cursor.offset, n * plan->row_bytes);
       }
-      row += tm_kernels.select.expand[width](spread, base, packed, bits, n, plan->capacity - row);
+      row += tm_kernels.select.expand[kind](spread, base, packed, picks);
     }
     tm_cursor_advance(&cursor, n);
     done += n;
@@ -127,17 +141,6 @@ static void move_long_rows(const job *work, const block *part, uint16_t *set) {
   write_base_rows(plan, part, passed, part->n);
 }
 
-static void write_positions(const tm_selection *plan, const block *part) {
-  tm_i64 *indices = (tm_i64 *)plan->packed;
-  int64_t row = part->row;
-  for (int64_t i = 0; i < part->n; i += 64) {
-    const int64_t first = part->first + i;
-    for (uint64_t word = part->bits[i / 64]; word; word &= word - 1) {
-      indices[row++] = first + __builtin_ctzll(word);
-    }
-  }
-}
-
 static void clear_last_bits(uint64_t *bits, int64_t n, int64_t excess) {
   for (uint64_t *word = bits + (n - 1) / 64; excess > 0; excess--) {
     while (!*word) {
@@ -169,10 +172,11 @@ static void move_tile(const job *work, buffers *room, int64_t tile, int64_t from
   }
   switch (work->method) {
   case POSITIONS:
-    write_positions(plan, &part);
+    tm_kernels.select.positions(plan->packed + part.row * plan->row_bytes, first,
+                                (tm_picks){part.bits, part.n, part.stop - part.row, plan->width});
     break;
-  case VECTORS:
-    move_by_vector(work, &part);
+  case SHORT_ROWS:
+    move_short_rows(work, &part);
     break;
   case LONG_ROWS:
     move_long_rows(work, &part, room->set);
@@ -206,9 +210,8 @@ static method choose_method(const tm_selection *plan) {
   if (bytes >= LONG_ROW_BYTES && tm_walk_is_dense(spread, bytes)) {
     return LONG_ROWS;
   }
-  const bool is_lane = bytes <= TM_MAX_WIDTH && (bytes & (bytes - 1)) == 0;
   const bool long_runs = spread->ndim == 1 || spread->size[0] >= SHORTEST_VECTOR_RUN;
-  return is_lane && spread->stride[0] == bytes && long_runs ? VECTORS : SCATTERED;
+  return bytes < LONG_ROW_BYTES && spread->stride[0] == bytes && long_runs ? SHORT_ROWS : SCATTERED;
 }
 
 static void move_rows(tm_context *context, const tm_selection *plan, direction way) {

@@ -32,12 +32,4 @@ void tm_find_pattern(pattern *layout, const tm_selection *plan);
 // Moves the set rows of a block, whatever their size and layout.
 void tm_move_scattered(const pattern *layout, direction way, const block *part);
 
-// The `n` bits from bit `start` on, at most 64, moved down to bit 0.
-TM_INLINE uint64_t bits_at(const uint64_t *bits, int64_t start, int64_t n) {
-  const int shift = (int)(start & 63);
-  bits += start >> 6;
-  const uint64_t word = bits[0] >> shift | (shift + n > 64 ? bits[1] << 1 << (63 - shift) : 0);
-  return n < 64 ? word & ((UINT64_C(1) << n) - 1) : word;
-}
-
 #endif

@@ -8,11 +8,15 @@
 typedef struct {
   _Alignas(64) uint8_t width1[256][8];
   uint8_t width2[256][16];
+  uint8_t width3[16][16];
   uint8_t width4[16][16];
   uint8_t width8[4][16];
 } tm_shuffles;
 
 extern tm_shuffles tm_compress_shuffles, tm_expand_shuffles;
+
+// The numbers of a byte's set bits, in order.
+extern uint16_t tm_set_positions[256][8];
 
 void tm_build_shuffles(void);
 

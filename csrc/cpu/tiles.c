@@ -176,6 +176,9 @@ static void run_tiles(int64_t begin, int64_t end, void *job, void *workspace) {
       }
     }
   }
+  if (work->what->finish) {
+    work->what->finish();
+  }
 }
 
 // The dimension along which the widest input that is strided across the columns lies closest in
@@ -270,7 +273,7 @@ void tm_run_elementwise(tm_context *context, const tm_nest *nest, const tm_eleme
     widest = nest->operand[i].width > widest ? nest->operand[i].width : widest;
   }
   const int64_t bytes = nest->numel * widest * 2;
-  if (nest->ndim == 1 && bytes < TM_BYTES_PER_THREAD && run_at_once(nest, what)) {
+  if (nest->ndim == 1 && bytes < TM_BYTES_PER_THREAD && !what->finish && run_at_once(nest, what)) {
     return;
   }
   tiling work;

@@ -10,6 +10,7 @@ typedef struct {
   const void *options;
   unsigned never_uniform; // a bit for each operand that the kernel wants in full
   unsigned strided;       // a bit for each that it reads in place, at the nest's first stride
+  void (*finish)(void);   // if not NULL, each thread calls it after its last run
 } tm_elementwise;
 
 TM_INLINE const char *tm_start_of(const tm_operand *operand) {

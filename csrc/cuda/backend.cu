@@ -23,7 +23,7 @@ const tm_backend *tm_cuda_backend() {
   static const tm_backend BACKEND = {
       /*synchronous=*/false, begin,          tm_cuda_check_mask,   tm_cuda_scan,
       tm_cuda_compress,      tm_cuda_expand, tm_cuda_move_samples, tm_cuda_blend,
-      tm_cuda_normalize,     tm_cuda_reduce, tm_cuda_rescale,
+      tm_cuda_normalize,     tm_cuda_reduce, tm_cuda_rescale,      /*ties=*/nullptr,
   };
   return &BACKEND;
 }

@@ -64,6 +64,23 @@ tm_status tm_plan_fill(tm_context *context, void *data, int64_t length, const vo
   return tm_plan_copy(context, &out, &from);
 }
 
+tm_status tm_plan_ties(tm_context *context, const tm_view *out, const tm_view *self,
+                       const tm_view *mask, const tm_view *extreme) {
+  const tm_view *const views[] = {
+      [TM_OUT] = out, [TM_MASK] = mask, [TM_SELF] = self, [TM_COMPARED] = extreme};
+  tm_nest nest;
+  TM_TRY(tm_nest_shape(context, &nest, out, 0));
+  for (int i = 0; i < TM_OPERANDS; i++) {
+    TM_TRY(tm_nest_add(context, &nest, i, views[i], out, 0, 0));
+  }
+  if (nest.numel == 0) {
+    return TM_OK;
+  }
+  tm_nest_sort(&nest, TM_OUT);
+  tm_nest_merge(&nest);
+  return context->backend->ties(context, &nest, self->dtype);
+}
+
 tm_status tm_plan_normalize(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mean, const tm_view *std, double scale) {
   tm_normalize_plan plan;

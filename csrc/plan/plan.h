@@ -17,6 +17,8 @@ tm_status tm_plan_copy(tm_context *context, const tm_view *out, const tm_view *f
 // Sets `length` consecutive elements to one in host memory.
 tm_status tm_plan_fill(tm_context *context, void *data, int64_t length, const void *value,
                        int width);
+tm_status tm_plan_ties(tm_context *context, const tm_view *out, const tm_view *self,
+                       const tm_view *mask, const tm_view *extreme);
 tm_status tm_plan_normalize(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mean, const tm_view *std, double scale);
 

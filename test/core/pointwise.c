@@ -88,6 +88,35 @@ void check_bool_algebra(const scenario *given) {
   }
 }
 
+static tensor *new_few_values(const extents *shape, tm_dtype dtype, layout kind) {
+  static const double VALUES[] = {0.0, -0.0, 1, -1, INFINITY, -INFINITY, NAN, -NAN};
+  tensor *made = new_tensor(shape, dtype, dtype_width(dtype), kind);
+  for (int64_t i = 0, end = numel(shape); i < end; i++) {
+    write_real(actual(made, shape, i), dtype, PICK(VALUES));
+  }
+  return made;
+}
+
+void check_ties(const scenario *given) {
+  static const tm_dtype REALS[] = {TM_FLOAT16, TM_BFLOAT16, TM_FLOAT32, TM_FLOAT64};
+  if (TARGET_IS_DEVICE) {
+    return;
+  }
+  const extents *shape = &given->shape;
+  const extents shapes[] = {input_shape(given), broadcastable(shape)};
+  const tm_dtype dtype = PICK(REALS);
+  const tensor *out = new_output(given, shape, TM_BOOL, 1);
+  const tensor *mask = new_mask(&shapes[0], input_layout(given));
+  const tensor *self = new_few_values(shape, dtype, input_layout(given));
+  const tensor *extreme = new_few_values(&shapes[1], dtype, input_layout(given));
+  SUCCEEDS(tm_masked_ties(begin_call(), &out->view, &self->view, &mask->view, &extreme->view));
+  for (int64_t i = 0, end = numel(shape); i < end; i++) {
+    const double x = read_real(modelled(self, shape, i), dtype);
+    const bool ties = isnan(x) || x == read_real(modelled(extreme, shape, i), dtype);
+    *modelled(out, shape, i) = (char)(ties && *modelled(mask, shape, i));
+  }
+}
+
 // The scenario's shape as [..., C, H, W].
 static extents image_shape(const scenario *given) {
   static const int64_t CHANNELS[] = {1, 2, 3, 3, 3, 4, 5};
@@ -174,8 +203,27 @@ void check_normalize(const scenario *given) {
   call_normalize(out, image);
 }
 
+// Whole vectors of uint8 pixels or planes, into either.
+static void check_whole_vectors(void) {
+  for (int64_t i = 0; i < 96; i++) {
+    const extents shape = {4, {1 + below(3), 3 + i % 2, 8, 1 + below(i % 16 < 2 ? 700 : 40)}};
+    const tm_dtype to = OUTS[i / 8 % 3];
+    tensor *image = new_tensor(&shape, TM_UINT8, 1, CONTIGUOUS);
+    tensor *out = new_tensor(&shape, to, dtype_width(to), CONTIGUOUS);
+    if (i / 2 % 4 > 0) {
+      interleave_channels(image);
+    }
+    if (i / 2 % 4 == 1) {
+      interleave_channels(out);
+    }
+    call_normalize(out, image);
+    end_case();
+  }
+}
+
 // uint8 pixels into planes, at lengths around a vector and a tile.
 void check_ingest(void) {
+  check_whole_vectors();
   for (int64_t i = 0; i < 120; i++) {
     const int64_t pixels = i % 20 == 0 ? 5440 + i / 20 * 1100 : 60 + i / 2;
     const extents shape = {4, {1 + below(2), 3 + (i + i / 20) % 2, 1, pixels}};

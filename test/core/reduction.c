@@ -200,6 +200,23 @@ void check_long_sums(void) {
   }
 }
 
+// Whole rows of whole vectors are kept or dropped, in few columns or many, and short or long ones.
+void check_pooling(void) {
+  static const tm_dtype REALS[] = {TM_FLOAT16, TM_BFLOAT16, TM_FLOAT32, TM_FLOAT64};
+  static const tm_reduce_op OPS[] = {TM_SUM, TM_MEAN, TM_AMAX, TM_AMIN};
+  for (int i = 0; i < 48; i++) {
+    const int64_t rows = i % 8 == 0 ? 2500 + below(500) : 1 + below(300);
+    const extents shape = {3, {1 + below(3), rows, 8 * (1 + below(rows > 300 ? 3 : 12))}};
+    const tm_dtype dtype = PICK(REALS);
+    reduction plan = {.shape = shape, .dims = 2, .op = PICK(OPS)};
+    plan.mask = new_mask(&(extents){3, {shape.size[0], rows, 1}}, ANY_LAYOUT);
+    plan.self = new_tensor(&shape, dtype, dtype_width(dtype), CONTIGUOUS);
+    fill_reals(&plan);
+    run_masked_reduce(&plan);
+    end_case();
+  }
+}
+
 void check_bool_reduce(const scenario *given) {
   static const tm_reduce_op OPS[] = {TM_COUNT, TM_ANY, TM_ALL};
   reduction plan = {.shape = given->shape, .dims = random_dims(&given->shape), .op = PICK(OPS)};

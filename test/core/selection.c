@@ -174,8 +174,7 @@ void check_masked_select(const scenario *given) {
   }
 }
 
-void check_pack(const scenario *given) {
-  selection chosen = by_rows(given);
+static void pack_rows(const scenario *given, selection chosen) {
   const tensor *self = new_tensor(&given->shape, TM_OPAQUE, given->width, input_layout(given));
   const void *fill = new_host_tensor(&(extents){0}, TM_OPAQUE, given->width)->view.data;
   offer_rows(&chosen, one_in(4));
@@ -183,6 +182,10 @@ void check_pack(const scenario *given) {
                tm_pack(begin_call(), &chosen.packed, &self->view, &chosen.mask->view, fill))) {
     model_compress(&chosen, self, fill);
   }
+}
+
+void check_pack(const scenario *given) {
+  pack_rows(given, by_rows(given));
 }
 
 void check_mask_indices(const scenario *given) {
@@ -241,9 +244,7 @@ static tm_dtype summable_dtype(int width) {
   }
 }
 
-void check_unpack(const scenario *given) {
-  selection chosen = by_rows(given);
-  const bool accumulate = one_in(2);
+static void unpack_rows(const scenario *given, selection chosen, bool accumulate) {
   tensor *out;
   const tensor *self =
       new_destination(given, accumulate ? summable_dtype(given->width) : TM_OPAQUE, &out);
@@ -252,5 +253,40 @@ void check_unpack(const scenario *given) {
                tm_unpack(begin_call(), &out->view, &self->view, &chosen.mask->view, &chosen.packed,
                          accumulate))) {
     model_expand(&chosen, out, self, accumulate);
+  }
+}
+
+void check_unpack(const scenario *given) {
+  const selection chosen = by_rows(given);
+  unpack_rows(given, chosen, one_in(2));
+}
+
+// The density changes along the mask, so that one call takes every way of moving a block.
+static selection with_changing_density(const scenario *given) {
+  static const int64_t IN_1000[] = {0, 2, 15, 40, 300, 500, 500, 900, 990, 1000};
+  selection made = {.shape = given->shape,
+                    .positions = {1, {given->shape.size[0]}},
+                    .row_length = given->shape.size[1],
+                    .width = given->width};
+  made.mask = new_tensor(&made.positions, TM_BOOL, 1, CONTIGUOUS);
+  const int64_t stretch = one_in(2) ? 1024 : 700;
+  for (int64_t i = 0, density = 0; i < given->shape.size[0]; i++) {
+    density = i % stretch == 0 ? PICK(IN_1000) : density;
+    *actual(made.mask, &made.positions, i) = (char)(below(1000) < density);
+  }
+  return made;
+}
+
+// Rows of every size up to the first long one. Odd sizes have the most ways to overrun.
+void check_short_rows(void) {
+  for (int64_t bytes = 1; bytes <= 128; bytes++) {
+    for (int round = 0; round < (bytes <= 17 && !TARGET_IS_DEVICE ? 8 : 1); round++) {
+      const int64_t rows = 64 * (1 + below(bytes <= 17 ? 70 : 20)) + (one_in(2) ? below(4) : 63);
+      const scenario given = {{2, {rows, bytes}}, 1, true};
+      pack_rows(&given, with_changing_density(&given));
+      end_case();
+      unpack_rows(&given, with_changing_density(&given), false);
+      end_case();
+    }
   }
 }

@@ -2,11 +2,17 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import native
 import pytest
 
 from tools import toolchain
+
+EMULATE_AVX512 = [
+    *["gcc", "-std=c11", *native.FLAGS, *native.SANITIZE, "-Wno-psabi"],
+    *["-march=haswell", "-include", "test/core/emulated_avx512.h"],
+]
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +26,28 @@ def test_each_kernel_set_under_sanitizers(sanitized, schedule):
     assert "portable" in native.kernel_sets()
     for name in native.kernel_sets():
         native.assert_passes([sanitized, schedule], TORCHMASK_CPU=name)
+
+
+def test_stores_past_the_caches_under_sanitizers(sanitized):
+    done = native.run([sanitized, "shuffled", "where", "masked_scatter"], TORCHMASK_STREAM_MB="0")
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx512_vbmi2"])
+def test_avx512_emulated(name, tmp_path):
+    if "avx2" not in native.kernel_sets():
+        pytest.skip("the emulation needs AVX2")
+    if not Path("/usr/include/simde").exists():
+        native.unavailable("needs SIMDe")
+    sources = [*native.c_sources(), native.CPU_TARGET]
+    emulated = [each for each in sources if each.stem.startswith(("avx512", "dispatch"))]
+    objects = native.compile_all("avx512", EMULATE_AVX512, emulated)
+    objects += native.sanitized_c_objects([each for each in sources if each not in emulated])
+    program = native.link(["gcc", *native.SANITIZE], objects, tmp_path / "run")
+    # The second set inherits all but selections from the first.
+    suites = ["masked_select", "pack", "mask_indices", "masked_scatter", "unpack", "target"]
+    own = suites if name == "avx512_vbmi2" else []
+    native.assert_passes([program, "shuffled", *own], TORCHMASK_CPU=name)
 
 
 def test_neon_under_qemu(tmp_path):

@@ -46,3 +46,25 @@ def test_an_unknown_name_is_an_error():
     assert done.returncode == 1
     message = done.stderr.strip().splitlines()[-1]
     assert all(part in message for part in ("RuntimeError", "TORCHMASK_CPU", "mmx", "portable"))
+
+
+@pytest.mark.parametrize("given", ["many", "-1", "32MB"])
+def test_a_threshold_that_is_no_number_is_an_error(given):
+    code = "import torch, torchmask; torchmask.bool_not(torch.ones(9).bool())"
+    done = python("-c", code, TORCHMASK_STREAM_MB=given)
+    assert f'RuntimeError: bool_not: TORCHMASK_STREAM_MB is "{given}"' in done.stderr
+
+
+def test_stores_past_the_caches_reach_other_threads():
+    code = """
+import torch, torchmask
+torch.set_num_threads(2)
+x, y = torch.randn(2, 1200, 1001)[:, 1:]
+for shape in (x.shape, (1199, 1), (1001,)):
+    for density in (0.001, 0.02, 0.5, 0.98):
+        mask = torch.rand(shape) < density
+        assert torch.equal(torchmask.where(mask, x, y), torch.where(mask, x, y))
+        assert torch.equal(torchmask.masked_fill(x, mask, 3), x.masked_fill(mask, 3))
+"""
+    done = python("-c", code, TORCHMASK_STREAM_MB="1")
+    assert done.returncode == 0, done.stderr

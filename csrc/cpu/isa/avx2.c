@@ -5,7 +5,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-TM_TARGET_BEGIN("avx2,bmi,popcnt,f16c,fma")
+TM_TARGET_BEGIN(TM_AVX2_TARGET)
 
 #define VECTOR_BYTES 32
 
@@ -64,43 +64,49 @@ TM_INLINE uint64_t word_of(const uint8_t *mask) {
   return ~(low | high << 32);
 }
 
-TM_INLINE int lanes_of(int width) {
-  return width <= 4 ? 8 : width == 8 ? 4 : 1;
+TM_INLINE int lanes_of(int kind) {
+  return kind == 3 || kind == 8 ? 4 : kind <= 4 ? 8 : 0;
 }
 
 // Read as 32-bit indices, the byte shuffles for widths 1 and 2 serve widths 4 and 8.
-TM_INLINE __m256i permutation(const tm_shuffles *table, unsigned bits, int width) {
+TM_INLINE __m256i permutation(const tm_shuffles *table, uint64_t bits, int width) {
   return _mm256_cvtepi8_epi32(load8(width == 4 ? table->width1[bits] : table->width2[bits]));
 }
 
-TM_INLINE void compress_step(char *packed, const char *spread, unsigned bits, int width) {
+TM_INLINE void compress_step(char *packed, const char *spread, uint64_t bits, tm_row row) {
   const tm_shuffles *table = &tm_compress_shuffles;
+  const int width = row.kind;
   if (width == 1) {
     store8(packed, _mm_shuffle_epi8(load8(spread), load8(table->width1[bits])));
   } else if (width == 2) {
     store16(packed, _mm_shuffle_epi8(load16(spread), load16(table->width2[bits])));
-  } else if (width <= 8) {
-    store32(packed, _mm256_permutevar8x32_epi32(load32(spread), permutation(table, bits, width)));
+  } else if (width == 3) {
+    store16(packed, _mm_shuffle_epi8(load16(spread), load16(table->width3[bits])));
   } else {
-    store16(packed, load16(spread));
+    store32(packed, _mm256_permutevar8x32_epi32(load32(spread), permutation(table, bits, width)));
   }
 }
 
-TM_INLINE void expand_step(char *spread, const char *base, const char *packed, unsigned bits,
-                           int width) {
+TM_INLINE void expand_step(char *spread, const char *base, const char *packed, uint64_t bits,
+                           tm_row row) {
   const tm_shuffles *table = &tm_expand_shuffles;
+  const int width = row.kind;
   if (width == 1) {
     const __m128i order = load8(table->width1[bits]);
     store8(spread, _mm_blendv_epi8(_mm_shuffle_epi8(load8(packed), order), load8(base), order));
   } else if (width == 2) {
     const __m128i order = load16(table->width2[bits]);
     store16(spread, _mm_blendv_epi8(_mm_shuffle_epi8(load16(packed), order), load16(base), order));
-  } else if (width <= 8) {
+  } else if (width == 3) {
+    const __m128i order = load16(table->width3[bits]);
+    const __m128i rows =
+        _mm_blendv_epi8(_mm_shuffle_epi8(load16(packed), order), load16(base), order);
+    store8(spread, rows);
+    *(tm_i32 *)(spread + 8) = _mm_extract_epi32(rows, 2);
+  } else {
     const __m256i order = permutation(table, bits, width);
     const __m256i moved = _mm256_permutevar8x32_epi32(load32(packed), order);
     store32(spread, _mm256_blendv_epi8(moved, load32(base), order));
-  } else {
-    tm_pick(spread, bits, packed, base, width);
   }
 }
 
@@ -113,9 +119,26 @@ TM_INLINE void blend_step(char *out, const uint8_t *mask, const char *if_set, co
   store32(out, to_bool ? _mm256_min_epu8(result, _mm256_set1_epi8(1)) : result);
 }
 
+#define CAN_STREAM
+
+TM_INLINE void stream_step(char *out, const char *vector) {
+  _mm256_stream_si256((__m256i *)out, load32(vector));
+}
+
+static void end_streams(void) {
+  _mm_sfence();
+}
+
 // Reduce
 
 typedef uint8_t byte_lanes __attribute__((vector_size(VECTOR_BYTES)));
+
+// For a multiple of 4 bytes.
+TM_INLINE __m256i load_words(const void *from, int64_t n) {
+  const __m256i starts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+  return _mm256_maskload_epi32(from, _mm256_cmpgt_epi32(_mm256_set1_epi32((int)n), starts));
+}
+#define load_part load_words
 
 TM_INLINE int64_t sum_bytes(byte_lanes vector) {
   const __m256i sums = _mm256_sad_epu8((__m256i)vector, _mm256_setzero_si256());
@@ -131,6 +154,8 @@ TM_INLINE int64_t widen_float16(char *to, const char *from, int64_t n) {
 }
 
 // Normalize
+
+#define CONVERTS_FLOATS
 
 TM_INLINE __m256 load_floats(const char *image, int64_t i, tm_dtype dtype) {
   switch (dtype) {
@@ -165,27 +190,6 @@ TM_INLINE void store_floats(char *out, int64_t i, __m256 values, tm_dtype dtype)
   }
 }
 
-TM_INLINE __m256 standardize(__m256 values, __m256 scales, __m256 means, __m256 stds) {
-  return _mm256_div_ps(_mm256_sub_ps(_mm256_mul_ps(values, scales), means), stds);
-}
-
-TM_INLINE int64_t normalize_vectors(char *out, const char *image, tm_run mean, tm_run std,
-                                    double scale, int64_t n, tm_dtype from, tm_dtype to) {
-  const __m256 scales = _mm256_set1_ps((float)scale);
-  const __m256 first_mean = _mm256_set1_ps(*(const tm_f32 *)mean.data);
-  const __m256 first_std = _mm256_set1_ps(*(const tm_f32 *)std.data);
-  int64_t i = 0;
-  for (; i + 8 <= n; i += 8) {
-    const __m256 means = mean.uniform ? first_mean : load_floats(mean.data, i, TM_FLOAT32);
-    const __m256 stds = std.uniform ? first_std : load_floats(std.data, i, TM_FLOAT32);
-    if (from == TM_UINT8 && to == TM_FLOAT32) { // it waits for little but its stores
-      tm_prefetch_ahead(out + 4 * i);
-    }
-    store_floats(out, i, standardize(load_floats(image, i, from), scales, means, stds), to);
-  }
-  return i;
-}
-
 #define float_multiply_add _mm256_fmadd_ps
 #define double_multiply_add _mm256_fmadd_pd
 
@@ -201,9 +205,8 @@ TM_INLINE int64_t normalize_vectors(char *out, const char *image, tm_run mean, t
 // The shuffle overlaps with the division, which a separate gather would not.
 TM_INLINE void normalize_channel_to(char *out, const char *image, int64_t stride, tm_run mean,
                                     tm_run std, double scale, int64_t n, tm_dtype to) {
-  const __m256 scales = _mm256_set1_ps((float)scale);
-  const __m256 means = _mm256_set1_ps(*(const tm_f32 *)mean.data);
-  const __m256 stds = _mm256_set1_ps(*(const tm_f32 *)std.data);
+  const floats means = first_in_each_lane(mean);
+  const floats stds = first_in_each_lane(std);
   // The second half is loaded so that it ends with the last of eight pixels.
   const int64_t second = 7 * stride - 15;
   const __m256i pixels =
@@ -218,7 +221,7 @@ TM_INLINE void normalize_channel_to(char *out, const char *image, int64_t stride
     if (to == TM_FLOAT32) {
       tm_prefetch_ahead(out + 4 * i);
     }
-    store_floats(out, i, standardize(values, scales, means, stds), to);
+    store_floats(out, i, standardize(values, (float)scale, means, stds), to);
   }
   for (; i < n; i++) {
     normalize_elements(out + i * (to == TM_FLOAT32 ? 4 : 2), image + i * stride, mean.data, 0,
@@ -241,7 +244,7 @@ TM_TARGET_END
 
 const tm_kernel_set tm_avx2 = {
     .name = "avx2",
-    .needs = TM_HAS_AVX2 | TM_HAS_BMI | TM_HAS_POPCNT | TM_HAS_F16C | TM_HAS_FMA,
+    .needs = TM_AVX2_NEEDS,
     .base = &tm_portable,
     .table =
         {

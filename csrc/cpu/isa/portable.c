@@ -17,20 +17,10 @@ TM_INLINE uint64_t word_of(const uint8_t *mask) {
   return word;
 }
 
-TM_INLINE int lanes_of(int width) {
-  (void)width;
-  return 1;
-}
-
-TM_INLINE void compress_step(char *packed, const char *spread, unsigned bits, int width) {
-  (void)bits; // a dropped element is overwritten by the next
-  memcpy(packed, spread, (size_t)width);
-}
-
-TM_INLINE void expand_step(char *spread, const char *base, const char *packed, unsigned bits,
-                           int width) {
-  tm_pick(spread, bits, packed, base, width);
-}
+// There are no steps: every row is moved from a list.
+#define lanes_of(kind) (0 * (kind))
+#define compress_step(packed, spread, bits, row) ((void)(spread))
+#define expand_step(spread, base, packed, bits, row) ((void)(spread), (void)(base))
 
 // Blend
 
@@ -83,11 +73,6 @@ TM_INLINE int64_t sum_bytes(byte_lanes vector) {
 }
 
 #define widen_float16(...) 0
-
-// Normalize
-
-// The element loop does everything, in a form that the compiler vectorises.
-#define normalize_vectors(...) 0
 
 #define float_multiply_add(a, b, c) ((a) * (b) + (c))
 #define double_multiply_add float_multiply_add

@@ -1,6 +1,8 @@
-// Normalize, for an instruction set whose file first defines:
-//   normalize_vectors(out, image, mean, std, scale, n, from, to)
-//       does the first elements of a float32 computation, and returns how many
+// Normalize. The element loop has a form that the compiler vectorises, but an instruction set does
+// better if its file first defines CONVERTS_FLOATS and these, for the vector at element `i`:
+//   load_floats(image, i, dtype)
+//   store_floats(out, i, values, dtype)
+#include "lanes.h"
 
 TM_INLINE float load_float(const char *image, int64_t i, tm_dtype dtype) {
   switch (dtype) {
@@ -44,6 +46,36 @@ TM_INLINE void normalize_elements(char *out, const char *image, const char *mean
     }
   }
 }
+
+#ifdef CONVERTS_FLOATS
+TM_INLINE floats standardize(floats values, float scale, floats means, floats stds) {
+  return (values * scale - means) / stds;
+}
+
+TM_INLINE floats first_in_each_lane(tm_run run) {
+  return *(const tm_f32 *)run.data - (floats){0};
+}
+
+// Does the first elements of a float32 computation, and returns how many.
+TM_INLINE int64_t normalize_vectors(char *out, const char *image, tm_run mean, tm_run std,
+                                    double scale, int64_t n, tm_dtype from, tm_dtype to) {
+  enum { LANES = VECTOR_BYTES / sizeof(float) };
+  const floats first_mean = first_in_each_lane(mean);
+  const floats first_std = first_in_each_lane(std);
+  int64_t i = 0;
+  for (; i + LANES <= n; i += LANES) {
+    const floats means = mean.uniform ? first_mean : *(const floats *)(mean.data + 4 * i);
+    const floats stds = std.uniform ? first_std : *(const floats *)(std.data + 4 * i);
+    if (from == TM_UINT8 && to == TM_FLOAT32) { // it waits for little but its stores
+      tm_prefetch_ahead(out + 4 * i);
+    }
+    store_floats(out, i, standardize(load_floats(image, i, from), (float)scale, means, stds), to);
+  }
+  return i;
+}
+#else
+#define normalize_vectors(...) 0
+#endif
 
 TM_INLINE void normalize(char *out, const char *image, tm_run mean, tm_run std, double scale,
                          int64_t n, tm_dtype from, tm_dtype to) {

@@ -4,13 +4,7 @@
 //   sum_bytes(vector)                 the sum of a vector's bytes
 //   widen_float16(to, from, n)        does the first elements, and returns how many
 
-#define VECTOR __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias))
-typedef uint8_t bytes VECTOR;
-typedef float floats VECTOR;
-typedef double doubles VECTOR;
-typedef int64_t integers VECTOR;
-typedef uint64_t wrapping VECTOR;
-typedef int32_t float_flags VECTOR;
+#include "lanes.h"
 
 static int64_t count(const uint8_t *mask, int64_t n) {
   enum { STEP = 4 * VECTOR_BYTES, MOST_STEPS = 63 }; // so that no byte overflows
@@ -35,6 +29,22 @@ static int64_t count(const uint8_t *mask, int64_t n) {
 static void count_down(uint8_t *restrict counts, const uint8_t *restrict mask, int64_t n) {
   for (int64_t i = 0; i < n; i++) {
     counts[i] += mask[i] != 0;
+  }
+}
+
+static void count_rows(int64_t *counts, const uint64_t *bits, int64_t rows, int64_t n) {
+  for (int64_t row = 0; row < rows; row++) {
+    int64_t set = 0;
+    for (int64_t i = 0; i < n; i += 64) {
+      set += __builtin_popcountll(tm_bits_at(bits, row * n + i, tm_min(64, n - i)));
+    }
+    counts[row] = set;
+  }
+}
+
+TM_INLINE void prefetch_row_ahead(const char *row, int64_t length) {
+  for (int64_t at = 0; at < length; at += TM_LINE_BYTES) {
+    tm_prefetch_ahead(row + at);
   }
 }
 
@@ -113,9 +123,6 @@ static void add(char *restrict to, const char *restrict from, tm_dtype dtype, in
   TM_INLINE tm_wide type##_widened(scalar x) {                                                     \
     return (tm_wide){.field = x};                                                                  \
   }                                                                                                \
-  TM_INLINE vector type##_pick(flags first, vector a, vector b) {                                  \
-    return (vector)(((flags)a & first) | ((flags)b & ~first));                                     \
-  }                                                                                                \
   TM_INLINE vector type##_vectors(tm_fold fold, vector total, vector x) {                          \
     if (fold == TM_FOLD_ADD) {                                                                     \
       return (vector)((sum)total + (sum)x);                                                        \
@@ -124,18 +131,17 @@ static void add(char *restrict to, const char *restrict from, tm_dtype dtype, in
     return type##_pick((flags)((fold == TM_FOLD_MAX ? x > total : x < total) | (x != same)), x,    \
                        total);                                                                     \
   }                                                                                                \
-  TM_INLINE vector type##_load(tm_fold fold, const char *values, const uint8_t *mask, int64_t i) { \
-    const vector x = *(const vector *)((const scalar *)values + i);                                \
-    const vector neutral = (vector){0} + type##_identity(fold);                                    \
-    return mask ? type##_pick((flags)clear_lanes(mask + i, sizeof(scalar)), neutral, x) : x;       \
+  TM_INLINE vector type##_load(tm_fold fold, const char *values, const uint8_t *mask, int64_t i,   \
+                               int64_t left) {                                                     \
+    const type##_part part = type##_take(values, mask, i, left);                                   \
+    return type##_pick(part.dropped, (vector){0} + type##_identity(fold), part.x);                 \
   }                                                                                                \
-  TM_INLINE tm_wide type##_element(tm_fold fold, const char *values, const uint8_t *mask,          \
-                                   int64_t i) {                                                    \
-    const scalar neutral = type##_identity(fold);                                                  \
-    scalar x;                                                                                      \
-    tm_pick((char *)&x, !mask || mask[i], (const char *)((const scalar *)values + i),              \
-            (const char *)&neutral, sizeof x);                                                     \
-    return type##_widened(x);                                                                      \
+  TM_INLINE scalar type##_fold_vector(tm_fold fold, vector total) {                                \
+    _Pragma("GCC unroll 4") for (int half = VECTOR_BYTES / sizeof(scalar) / 2; half > 0;           \
+                                 half /= 2) {                                                      \
+      total = type##_vectors(fold, total, type##_swapped(total, half));                            \
+    }                                                                                              \
+    return total[0];                                                                               \
   }                                                                                                \
   TM_INLINE tm_wide type##_fold(tm_fold fold, const char *values, const uint8_t *mask,             \
                                 int64_t n) {                                                       \
@@ -146,8 +152,8 @@ static void add(char *restrict to, const char *restrict from, tm_dtype dtype, in
       vector chains[CHAINS] = {total, total, total, total, total, total, total, total};            \
       for (; i + (int64_t)CHAINS * LANES <= n; i += (int64_t)CHAINS * LANES) {                     \
         _Pragma("GCC unroll 8") for (int64_t c = 0; c < CHAINS; c++) {                             \
-          chains[c] =                                                                              \
-              type##_vectors(fold, chains[c], type##_load(fold, values, mask, i + c * LANES));     \
+          chains[c] = type##_vectors(fold, chains[c],                                              \
+                                     type##_load(fold, values, mask, i + c * LANES, LANES));       \
         }                                                                                          \
       }                                                                                            \
       _Pragma("GCC unroll 8") for (int c = CHAINS - 1; c > 0; c--) {                               \
@@ -156,29 +162,19 @@ static void add(char *restrict to, const char *restrict from, tm_dtype dtype, in
       total = chains[0];                                                                           \
     }                                                                                              \
     for (; i + LANES <= n; i += LANES) {                                                           \
-      total = type##_vectors(fold, total, type##_load(fold, values, mask, i));                     \
+      total = type##_vectors(fold, total, type##_load(fold, values, mask, i, LANES));              \
     }                                                                                              \
-    tm_wide result = type##_widened(total[0]);                                                     \
-    for (int lane = 1; lane < LANES; lane++) {                                                     \
-      result = tm_folded(fold, arithmetic, result, type##_widened(total[lane]));                   \
+    if (i < n) {                                                                                   \
+      total = type##_vectors(fold, total, type##_load(fold, values, mask, i, n & (LANES - 1)));    \
     }                                                                                              \
-    for (; i < n; i++) {                                                                           \
-      result = tm_folded(fold, arithmetic, result, type##_element(fold, values, mask, i));         \
-    }                                                                                              \
-    return result;                                                                                 \
+    return type##_widened(type##_fold_vector(fold, total));                                        \
   }                                                                                                \
   TM_INLINE void type##_fold_lanes(tm_fold fold, scalar *lanes, const char *values,                \
                                    const uint8_t *mask, int64_t n) {                               \
-    enum { LANES = VECTOR_BYTES / sizeof(scalar) };                                                \
-    int64_t i = 0;                                                                                 \
-    for (; i + LANES <= n; i += LANES) {                                                           \
-      *(vector *)(lanes + i) =                                                                     \
-          type##_vectors(fold, *(vector *)(lanes + i), type##_load(fold, values, mask, i));        \
-    }                                                                                              \
-    for (; i < n; i++) {                                                                           \
-      const tm_wide x = type##_element(fold, values, mask, i);                                     \
-      lanes[i] = (scalar)tm_folded(fold, arithmetic, type##_widened(lanes[i]), x).field;           \
-    }                                                                                              \
+    EACH_VECTOR(scalar, n, {                                                                       \
+      vector *own = (vector *)(lanes + i);                                                         \
+      *own = type##_vectors(fold, *own, type##_load(fold, values, mask, i, left));                 \
+    });                                                                                            \
   }
 
 DEFINE_FOLDS(float, tm_f32, floats, float_flags, floats, real, TM_REALS)
@@ -211,8 +207,8 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
 // Defines the tm_state_kernels of one state in one type.
 #define DEFINE_STATE(name, fold, fields, type, scalar, arithmetic)                                 \
   DEFINE_START_AND_COMBINE(name, fields, type, arithmetic)                                         \
-  static void name##_##type##_across(tm_states into, const char *values, const uint8_t *mask,      \
-                                     int64_t n) {                                                  \
+  TM_INLINE void name##_##type##_across(tm_states into, const char *values, const uint8_t *mask,   \
+                                        int64_t n) {                                               \
     tm_state state = tm_load_state(into, 0, fields);                                               \
     if (fold != TM_NO_FOLD) {                                                                      \
       tm_##name##_add(&state, arithmetic, type##_fold(fold, values, mask, n));                     \
@@ -223,6 +219,12 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
       }                                                                                            \
     }                                                                                              \
     store_state(into, 0, fields, &state);                                                          \
+  }                                                                                                \
+  static void name##_##type##_across_rows(tm_states into, tm_short_rows all) {                     \
+    for (int64_t at = 0; at < all.rows * all.n; at += all.n, into.first++) {                       \
+      prefetch_row_ahead(all.values + at * sizeof(scalar), all.n * (int64_t)sizeof(scalar));       \
+      name##_##type##_across(into, all.values + at * sizeof(scalar), all.mask + at, all.n);        \
+    }                                                                                              \
   }                                                                                                \
   static void name##_##type##_down(tm_states into, const char *restrict values,                    \
                                    const uint8_t *mask, int64_t n) {                               \
@@ -235,8 +237,9 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
     }                                                                                              \
   }                                                                                                \
   static void name##_##type##_reset_lanes(char *lanes, int64_t n) {                                \
-    for (int64_t i = 0; i < n; i++) {                                                              \
-      ((scalar *)lanes)[i] = type##_identity(fold);                                                \
+    const __typeof__(((type##_part){0}).x) zeros = {0};                                            \
+    for (int64_t i = 0; i < n; i += VECTOR_BYTES / sizeof(scalar)) {                               \
+      type##_put(lanes, i, VECTOR_BYTES / sizeof(scalar), zeros + type##_identity(fold));          \
     }                                                                                              \
   }                                                                                                \
   static void name##_##type##_fold_lanes(char *lanes, const char *values, const uint8_t *mask,     \
@@ -256,6 +259,7 @@ TM_STATES(DEFINE_STATE_IN_EACH_TYPE)
 #define STATE_KERNELS(prefix)                                                                      \
   {.start = prefix##_start,                                                                        \
    .across = prefix##_across,                                                                      \
+   .across_rows = prefix##_across_rows,                                                            \
    .down = prefix##_down,                                                                          \
    .combine = prefix##_combine,                                                                    \
    .reset_lanes = prefix##_reset_lanes,                                                            \

@@ -1,18 +1,27 @@
 // Softmax, log-softmax and whitening. They build on statistics.h.
 
+// Padding and causal masks drop the ends of rows. Those are cut off in steps so long that a random
+// mask seldom has one.
+TM_INLINE tm_rescaled without_dropped_ends(tm_rescaled run, int64_t width) {
+  enum { STEP = 16 };
+  for (; run.n > STEP; run.n -= STEP) {
+    const tm_u64 *last = (const tm_u64 *)(run.mask + run.n - STEP);
+    if (last[0] | last[1]) {
+      break;
+    }
+  }
+  for (; run.n > STEP && !(((const tm_u64 *)run.mask)[0] | ((const tm_u64 *)run.mask)[1]);
+       run.n -= STEP) {
+    run.out += STEP * width;
+    run.values += STEP * width;
+    run.mask += STEP;
+  }
+  return run;
+}
+
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 
 #define DEFINE_RESCALE(type, scalar, vector, flags)                                                \
-  TM_INLINE void type##_put(char *out, int64_t i, int64_t left, vector value) {                    \
-    if (left == VECTOR_BYTES / sizeof(scalar)) {                                                   \
-      *(vector *)((scalar *)out + i) = value;                                                      \
-      return;                                                                                      \
-    }                                                                                              \
-    _Pragma("GCC unroll 16") for (int lane = VECTOR_BYTES / sizeof(scalar) - 1; lane >= 0;         \
-                                  lane--) {                                                        \
-      ((scalar *)out)[i + tm_min(lane, left - 1)] = value[lane];                                   \
-    }                                                                                              \
-  }                                                                                                \
   /* `rest` is what rounding took from the shift. */                                               \
   typedef struct {                                                                                 \
     vector shift, rest, scale;                                                                     \
@@ -58,7 +67,15 @@
       type##_rescale_by(TM_WHITEN, run, terms, stride);                                            \
     }                                                                                              \
   }                                                                                                \
-  static void type##_softmax_row(tm_reduce_op op, tm_rescaled run) {                               \
+  static void type##_softmax_row(tm_reduce_op op, tm_rescaled whole) {                             \
+    const tm_rescaled run = without_dropped_ends(whole, sizeof(scalar));                           \
+    const int64_t before = run.mask - whole.mask;                                                  \
+    for (int64_t i = 0; i < before; i++) {                                                         \
+      ((scalar *)whole.out)[i] = (type)whole.fill;                                                 \
+    }                                                                                              \
+    for (int64_t i = before + run.n; i < whole.n; i++) {                                           \
+      ((scalar *)whole.out)[i] = (type)whole.fill;                                                 \
+    }                                                                                              \
     const double peak = type##_fold(TM_FOLD_MAX, run.values, run.mask, run.n).real;                \
     const vector pivot = type##_all(peak);                                                         \
     vector sums = {0};                                                                             \

@@ -21,50 +21,7 @@ static const double INVERSE_FACTORIALS[] = {1,
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 
-// Runs `step` on each vector of `n` elements. `left` is a constant for all but a last, short one.
-#define EACH_VECTOR(scalar, n, step)                                                               \
-  do {                                                                                             \
-    enum { WHOLE = VECTOR_BYTES / sizeof(scalar) };                                                \
-    int64_t i = 0;                                                                                 \
-    for (; i + WHOLE <= (n); i += WHOLE) {                                                         \
-      const int64_t left = WHOLE;                                                                  \
-      step;                                                                                        \
-    }                                                                                              \
-    if (i < (n)) {                                                                                 \
-      const int64_t left = (n) - i;                                                                \
-      step;                                                                                        \
-    }                                                                                              \
-  } while (0)
-
-#define DEFINE_PARTS(type, scalar, vector, flags)                                                  \
-  typedef struct {                                                                                 \
-    vector x;                                                                                      \
-    flags dropped; /* by the mask, or past the end */                                              \
-  } type##_part;                                                                                   \
-  TM_INLINE flags type##_lane_numbers(void) {                                                      \
-    flags numbers = {0};                                                                           \
-    for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(scalar); lane++) {                          \
-      numbers[lane] = (int)lane;                                                                   \
-    }                                                                                              \
-    return numbers;                                                                                \
-  }                                                                                                \
-  TM_INLINE type##_part type##_take(const char *values, const uint8_t *mask, int64_t i,            \
-                                    int64_t left) {                                                \
-    const scalar *first = (const scalar *)values + i;                                              \
-    if (left == VECTOR_BYTES / sizeof(scalar)) {                                                   \
-      const flags none = {0};                                                                      \
-      return (type##_part){*(const vector *)first,                                                 \
-                           mask ? (flags)clear_lanes(mask + i, sizeof(scalar)) : none};            \
-    }                                                                                              \
-    type##_part part = {{0}, {0}};                                                                 \
-    _Pragma("GCC unroll 16") for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(scalar); lane++) { \
-      const int64_t at = tm_min((int64_t)lane, left - 1);                                          \
-      part.x[lane] = first[at];                                                                    \
-      part.dropped[lane] = !mask || mask[i + at];                                                  \
-    }                                                                                              \
-    part.dropped = (part.dropped == 0) | (type##_lane_numbers() >= (int)left);                     \
-    return part;                                                                                   \
-  }                                                                                                \
+#define DEFINE_MATCHES(type, scalar, vector, flags)                                                \
   /* Lowers each lane of `first` to that of `here`, where the part holds its pivot. */             \
   TM_INLINE flags type##_match(type##_part part, vector pivot, flags here, flags first) {          \
     const vector same = part.x;                                                                    \
@@ -80,11 +37,12 @@ static const double INVERSE_FACTORIALS[] = {1,
       const flags here = type##_lane_numbers() + (int)i;                                           \
       first = type##_match(type##_take(values, mask, i, left), wanted, here, first);               \
     });                                                                                            \
-    int64_t position = n;                                                                          \
-    for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(scalar); lane++) {                          \
-      position = tm_min(position, first[lane]);                                                    \
+    _Pragma("GCC unroll 4") for (int half = VECTOR_BYTES / sizeof(scalar) / 2; half > 0;           \
+                                 half /= 2) {                                                      \
+      const flags other = (flags)type##_swapped((vector)first, half);                              \
+      first = (flags)type##_pick(other < first, (vector)other, (vector)first);                     \
     }                                                                                              \
-    return position;                                                                               \
+    return first[0];                                                                               \
   }                                                                                                \
   /* Passes over the stretches that do not hold the pivot even in a dropped place. */              \
   TM_INLINE int64_t type##_first_match(const char *values, const uint8_t *mask, int64_t n,         \
@@ -110,9 +68,9 @@ static const double INVERSE_FACTORIALS[] = {1,
     }                                                                                              \
   }
 
-DEFINE_PARTS(float, tm_f32, floats, float_flags)
-DEFINE_PARTS(double, tm_f64, doubles, integers)
-DEFINE_PARTS(integer, tm_i64, integers, integers)
+DEFINE_MATCHES(float, tm_f32, floats, float_flags)
+DEFINE_MATCHES(double, tm_f64, doubles, integers)
+DEFINE_MATCHES(integer, tm_i64, integers, integers)
 
 // exp(x - pivot) = 2^k exp(r), with r so small that a short series is exact. Adding `rounder`
 // leaves the exponent of 2^k in the low bits. ln 2 is split so that k times its `high` part is
@@ -141,11 +99,7 @@ DEFINE_PARTS(integer, tm_i64, integers, integers)
     return (vector)((flags)result & ~(part.dropped | (d < type##_all(lowest))));                   \
   }                                                                                                \
   TM_INLINE double type##_total(vector sums) {                                                     \
-    double total = 0;                                                                              \
-    for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(type); lane++) {                            \
-      total += sums[lane];                                                                         \
-    }                                                                                              \
-    return total;                                                                                  \
+    return type##_fold_vector(TM_FOLD_ADD, sums);                                                  \
   }                                                                                                \
   TM_INLINE void type##_measure(tm_measure measure, type##_part part, vector pivot, vector *sum,   \
                                 vector *squares) {                                                 \
@@ -185,8 +139,9 @@ TM_INLINE int64_t first_kept(const uint8_t *mask) {
     tm_##name##_combine(&state, arithmetic, &added);                                               \
     store_state(into, i, fields, &state);                                                          \
   }                                                                                                \
-  static void name##_##type##_add_batch(tm_states into, const char *values, const uint8_t *mask,   \
-                                        int64_t n, int64_t count, int64_t position) {              \
+  TM_INLINE void name##_##type##_add_batch(tm_states into, const char *values,                     \
+                                           const uint8_t *mask, int64_t n, int64_t count,          \
+                                           int64_t position) {                                     \
     tm_batch batch = {.count = count, .position = position};                                       \
     /* Powers need only a pivot that lies among the elements. */                                   \
     batch.pivot = measure == TM_POWERS                                                             \
@@ -206,6 +161,14 @@ TM_INLINE int64_t first_kept(const uint8_t *mask) {
       batch.squares = type##_total(sums[1]);                                                       \
     }                                                                                              \
     name##_##type##_absorb(into, 0, batch);                                                        \
+  }                                                                                                \
+  static void name##_##type##_across_rows(tm_states into, tm_short_rows all) {                     \
+    for (int64_t at = 0; at < all.rows * all.n; at += all.n, into.first++, all.counts++) {         \
+      if (*all.counts > 0) {                                                                       \
+        name##_##type##_add_batch(into, all.values + at * sizeof(scalar), all.mask + at, all.n,    \
+                                  *all.counts, 0);                                                 \
+      }                                                                                            \
+    }                                                                                              \
   }                                                                                                \
   static void name##_##type##_measure_lanes(tm_batch_lanes lanes, const char *values,              \
                                             const uint8_t *mask, int64_t n, int row) {             \
@@ -265,6 +228,7 @@ static void widen_to_double(char *restrict to, const char *restrict from, tm_dty
 #define BATCHED_KERNELS(prefix)                                                                    \
   {.start = prefix##_start,                                                                        \
    .combine = prefix##_combine,                                                                    \
+   .across_rows = prefix##_across_rows,                                                            \
    .add_batch = prefix##_add_batch,                                                                \
    .measure_lanes = prefix##_measure_lanes,                                                        \
    .add_lanes = prefix##_add_lanes}
@@ -277,7 +241,7 @@ static void widen_to_double(char *restrict to, const char *restrict from, tm_dty
 
 #define REDUCE_KERNELS                                                                             \
   {                                                                                                \
-    count, count_down, widen, widen_to_double, add, {                                              \
+    count, count_down, count_rows, widen, widen_to_double, add, {                                  \
       TM_STATES(STATE_ROW) TM_BATCHED_STATES(BATCHED_ROW)                                          \
     }                                                                                              \
   }

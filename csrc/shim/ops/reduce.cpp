@@ -3,6 +3,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 namespace torchmask {
 
@@ -108,8 +109,17 @@ Tensor spread(const Tensor &grad, const Shape &self, const Mask &mask, const IVa
 // The kept elements that equal the result. A kept NaN always is the result.
 Tensor ties(const Tensor &result, const Tensor &self, const Mask &mask, const IValue &dim,
             bool keepdim) {
-  return both(mask,
-              (self == with_kept_dims(result, dim, keepdim, self.dim())).logical_or(self.isnan()));
+  const Tensor extreme = with_kept_dims(result, dim, keepdim, self.dim());
+  // ATen compares element by element on the CPU, but tracers and transforms can follow it.
+  if (!self.is_cpu() || self.is_neg() || at::areAnyTensorSubclassLike({self, mask, extreme})) {
+    return both(mask, (self == extreme).logical_or(self.isnan()));
+  }
+  const IValue arguments[] = {self, mask};
+  Call call(*masked_sum_op.handle, arguments);
+  const Sizes sizes = broadcast(call, self.sym_sizes(), mask.sym_sizes());
+  const Tensor out = call.allocate(sizes, at::kBool, strides_like(sizes, {mask, self}));
+  call.check(tm_masked_ties(&call, View(out), View(self), View(mask), View(extreme)));
+  return out;
 }
 
 Tensor extreme_gradient(const Tensor &grad, const Tensor &self, const Mask &mask, const IValue &dim,

@@ -1,0 +1,127 @@
+// AVX-512 as all its processors from 2017 on have it. Blends and gathers gain nothing from it.
+#include "sets.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+TM_TARGET_BEGIN(TM_AVX512_TARGET)
+
+#include "avx512.h"
+
+TM_INLINE __m128i load16(const void *from) {
+  return _mm_loadu_si128(from);
+}
+
+// Select. Vectors are compressed in a register, since doing so into memory is slow on Zen 4.
+
+#define ROW_KINDS(X) X(4) X(8) X(16)
+
+TM_INLINE int lanes_of(int kind) {
+  return VECTOR_BYTES / kind;
+}
+
+// A row of 16 bytes is two lanes of 8.
+TM_INLINE __mmask8 quadwords(uint64_t bits, tm_row row) {
+  return (__mmask8)(row.kind == 8 ? bits : _pdep_u64(bits, 0x55) * 3);
+}
+
+TM_INLINE void compress_step(char *packed, const char *spread, uint64_t bits, tm_row row) {
+  const __m512i rows = load64(spread);
+  // Merging into `rows` avoids a false dependency that zeroing has on Zen.
+  store64(packed, row.kind == 4 ? _mm512_mask_compress_epi32(rows, (__mmask16)bits, rows)
+                                : _mm512_mask_compress_epi64(rows, quadwords(bits, row), rows));
+}
+
+TM_INLINE void expand_step(char *spread, const char *base, const char *packed, uint64_t bits,
+                           tm_row row) {
+  const __m512i old = load64(base);
+  const __m512i rows = load64(packed);
+  store64(spread, row.kind == 4 ? _mm512_mask_expand_epi32(old, (__mmask16)bits, rows)
+                                : _mm512_mask_expand_epi64(old, quadwords(bits, row), rows));
+}
+
+// Reduce
+
+typedef uint8_t byte_lanes __attribute__((vector_size(VECTOR_BYTES)));
+
+// All ones in each lane of 4 or 8 bytes whose mask byte is clear.
+TM_INLINE __m512i clear_lanes(const uint8_t *mask, int width) {
+  const __m128i bytes = width == 4 ? load16(mask) : _mm_cvtsi64_si128(*(const tm_i64 *)mask);
+  const __mmask16 clear = _mm_testn_epi8_mask(bytes, bytes);
+  return width == 4 ? _mm512_movm_epi32(clear) : _mm512_movm_epi64((__mmask8)clear);
+}
+
+#define load_part(from, n) _mm512_maskz_loadu_epi8(first_bytes(n), from)
+#define store_part(to, value, n) _mm512_mask_storeu_epi8(to, first_bytes(n), (__m512i)(value))
+
+TM_INLINE int64_t sum_bytes(byte_lanes vector) {
+  return _mm512_reduce_add_epi64(_mm512_sad_epu8((__m512i)vector, _mm512_setzero_si512()));
+}
+
+// Normalize
+
+#define CONVERTS_FLOATS
+
+TM_INLINE __m512 load_floats(const char *image, int64_t i, tm_dtype dtype) {
+  if (dtype == TM_UINT8) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(load16(image + i)));
+  }
+  if (dtype == TM_FLOAT32) {
+    return _mm512_castsi512_ps(load64(image + 4 * i));
+  }
+  const __m256i halves = _mm256_loadu_si256((const void *)(image + 2 * i));
+  return dtype == TM_FLOAT16
+             ? _mm512_cvtph_ps(halves)
+             : _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+}
+
+// Not by the instruction for it, which flushes subnormals.
+TM_INLINE __m256i to_bfloat16(__m512 values) {
+  const __m512i bits = _mm512_castps_si512(values);
+  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  const __m512i biased = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
+  const __mmask16 is_nan = _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
+  return _mm512_cvtepi32_epi16(
+      _mm512_mask_mov_epi32(_mm512_srli_epi32(biased, 16), is_nan, _mm512_set1_epi32(0x7fc0)));
+}
+
+TM_INLINE void store_floats(char *out, int64_t i, __m512 values, tm_dtype dtype) {
+  if (dtype == TM_FLOAT32) {
+    store64(out + 4 * i, _mm512_castps_si512(values));
+  } else {
+    _mm256_storeu_si256((void *)(out + 2 * i),
+                        dtype == TM_FLOAT16 ? _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
+                                            : to_bfloat16(values));
+  }
+}
+
+TM_INLINE int64_t widen_float16(char *to, const char *from, int64_t n) {
+  int64_t i = 0;
+  for (; i + 16 <= n; i += 16) {
+    store_floats(to, i, load_floats(from, i, TM_FLOAT16), TM_FLOAT32);
+  }
+  return i;
+}
+
+#define float_multiply_add _mm512_fmadd_ps
+#define double_multiply_add _mm512_fmadd_pd
+
+#include "../loops/normalize.h"
+#include "../loops/reduce.h"
+#include "../loops/select.h"
+#include "../loops/statistics.h"
+
+#include "../loops/rescale.h"
+
+TM_TARGET_END
+
+const tm_kernel_set tm_avx512 = {
+    .name = "avx512",
+    .needs = TM_AVX512_NEEDS,
+    .base = &tm_avx2,
+    .table = {.select = SELECT_KERNELS,
+              .reduce = REDUCE_KERNELS,
+              .rescale = RESCALE_KERNELS,
+              .normalize = normalizer_for},
+};
+#endif
