@@ -92,7 +92,7 @@ def streams() -> Iterator[Case]:
         }
         yield Case(f"where and a sum of it, {megabytes} MB", contenders)
     batch = torch.rand(32, 3, 224, 224).bfloat16()
-    contenders = {OURS: partial(torchmask.normalize, batch, MEAN, STD), CLONE: batch.clone}
+    contenders = {OURS: partial(torchmask.normalize, batch, MEAN, STD), CLONE: partial(batch.clone)}
     yield Case("normalize, [32,3,224,224] bfloat16", contenders, {CLONE: 0.7})
 
 

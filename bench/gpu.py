@@ -19,6 +19,7 @@ from torch import Tensor
 import torchmask
 from bench.inputs import COMPOSED, MEAN, MEGA, STD, random_mask, values, with_backward
 from bench.measure import LIMIT, OURS, STOCK, Case, Contender, capture, measure
+from examples import train_depth
 from tools import toolchain
 
 COPY = f"{LIMIT}: copy_"
@@ -132,9 +133,39 @@ def where(nbytes: int) -> Work:
     return Work(contenders, mask.nbytes + 3 * x.nbytes)
 
 
-def fill_attention_scores(nbytes: int) -> Work:
-    scores = values(nbytes // MEGA, 2, 512, 512, dtype=torch.bfloat16)
-    mask = random_mask(len(scores), 1, 1, 512)
+def pack_misaligned(nbytes: int) -> Work:
+    return pack(values(nbytes // 4), random_mask(nbytes // 4 + 3)[3:])
+
+
+def sparse_indices(nbytes: int) -> Work:
+    mask = random_mask(nbytes, density=0.01)
+    size = int(mask.sum())
+    contenders: dict[str, Contender] = {
+        OURS: lambda: torchmask.mask_indices(mask, size)[0],
+        STOCK: lambda: mask.nonzero()[:, 0],
+    }
+    return Work(contenders, mask.nbytes + 8 * size)
+
+
+def training_step(nbytes: int) -> Work:
+    """Stock cannot capture it. Its loss and gradients are eager, and ours are also replayed."""
+    model, images = train_depth.make_model(), torch.rand(max(nbytes >> 24, 1), 3, 64, 64)
+    depth = (images[:, :1] + 1) * random_mask(len(images), 1, 64, 64)
+
+    def step(loss_of: Callable[..., Tensor]) -> list[Tensor]:
+        loss = loss_of(model, images, depth)
+        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+    contenders: dict[str, Contender] = {
+        OURS: partial(step, torchmask.compile(train_depth.depth_loss, static=True)),
+        STOCK: partial(step, train_depth.depth_loss),
+    }
+    return Work(contenders, None, {STOCK: 1}, tolerance=1e-2)
+
+
+def fill_attention_scores(length: int, nbytes: int) -> Work:
+    scores = values(nbytes // (4 * length**2), 2, length, length, dtype=torch.bfloat16)
+    mask = random_mask(len(scores), 1, 1, length)
     contenders: dict[str, Contender] = {
         OURS: partial(torchmask.masked_fill, scores, mask, -1e4),
         STOCK: partial(torch.masked_fill, scores, mask, -1e4),
@@ -186,13 +217,17 @@ WORK: dict[str, Callable[[int], Work]] = {
     "pack, bfloat16": partial(pack_elements, torch.bfloat16),
     "pack, uint8": partial(pack_elements, torch.uint8),
     "where, float32": where,
-    "masked_fill, bfloat16 attention scores": fill_attention_scores,
+    "pack, float32 under a misaligned mask": pack_misaligned,
+    "mask_indices, 1%": sparse_indices,
+    "masked_fill, bfloat16 attention scores": partial(fill_attention_scores, 512),
+    "masked_fill, the same in rows of 197": partial(fill_attention_scores, 197),
     "bool_sum": bool_sum,
     "masked_sum, float32": masked_sum,
     "masked_mean over tokens, float32": mean_over_tokens,
     "normalize, float32": partial(normalize, torch.float32, torch.contiguous_format),
     "normalize, interleaved uint8": partial(normalize, torch.uint8, torch.channels_last),
     "image merge, forward and backward": image_merge,
+    "training step of a depth model": training_step,
 }
 
 

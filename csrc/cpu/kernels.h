@@ -272,6 +272,7 @@ typedef struct {
 typedef struct {
   int64_t (*count)(const uint8_t *mask, int64_t n);
   void (*count_down)(uint8_t *counts, const uint8_t *mask, int64_t n);
+  // `bits` has a word to spare.
   void (*count_rows)(int64_t *counts, const uint64_t *bits, int64_t rows, int64_t n);
   // Converts half types to float, and bool and narrow integers to int64.
   void (*widen)(char *to, const char *from, tm_dtype dtype, int64_t n);

@@ -10,7 +10,7 @@
 
 enum {
   LANES = 1024,           // outputs in a strip, and the most elements in one call of a fold
-  STRIP_ACROSS = 64,      // outputs in a strip when each is folded on its own
+  STRIP_ACROSS = 256,     // outputs in a strip when each is folded on its own
   SHORT = 16,             // a dimension too short to vectorise along
   SHORTEST_ROW = 6,       // that is faster folded on its own than transposed
   SHORT_ROW = 128,        // up to this, one call folds many outputs
@@ -183,7 +183,7 @@ static void reduce_short_rows(const job *work, buffers *room, results into, cons
     tm_short_rows all = {.counts = own.counts, .rows = tm_min(most, outputs - done), .n = n};
     all.mask = (const uint8_t *)short_rows(
         work, room->mask, TM_MASK, start[TM_MASK] + done * kept[TM_MASK].stride[0], all.rows);
-    uint64_t bits[LANES / 64];
+    uint64_t bits[LANES / 64 + 1];
     const int64_t set = tm_kernels.select.to_bits(bits, all.mask, all.rows * n);
     tm_kernels.reduce.count_rows(own.counts, bits, all.rows, n);
     for (int64_t i = 0; work->counts_clear && i < all.rows; i++) {

@@ -106,7 +106,9 @@ def test_gradients_match_stock_and_never_wait(device, case, dtype):
     exact = gradients(case.stock, "cpu", x.double(), y.double(), mask)
     for actual, expected in zip(ours, exact, strict=True):
         assert actual.dtype == dtype
-        tolerance = 4 * torch.finfo(dtype).eps * expected.abs().max().item()
+        # Half types are computed in float32, so fewer of their roundings add up.
+        roundings = 8 if dtype == torch.float32 else 4
+        tolerance = roundings * torch.finfo(dtype).eps * expected.abs().max().item()
         assert_close(actual.double(), expected, rtol=0, atol=tolerance)
 
 

@@ -32,13 +32,22 @@ static void count_down(uint8_t *restrict counts, const uint8_t *restrict mask, i
   }
 }
 
+// The first `n` bits from bit `start` on, at most 56, in one load.
+TM_INLINE int64_t count_few(const uint64_t *bits, uint64_t start, int64_t n) {
+  const uint64_t word = *(const tm_u64 *)((const char *)bits + start / 8) >> start % 8;
+  return __builtin_popcountll(word & ((UINT64_C(1) << n) - 1));
+}
+
 static void count_rows(int64_t *counts, const uint64_t *bits, int64_t rows, int64_t n) {
+  enum { FEW = 56 };
+  const int64_t first = (n - 1) % FEW + 1;
   for (int64_t row = 0; row < rows; row++) {
-    int64_t set = 0;
-    for (int64_t i = 0; i < n; i += 64) {
-      set += __builtin_popcountll(tm_bits_at(bits, row * n + i, tm_min(64, n - i)));
+    counts[row] = count_few(bits, row * n, first);
+  }
+  for (int64_t done = first; done < n; done += FEW) {
+    for (int64_t row = 0; row < rows; row++) {
+      counts[row] += count_few(bits, row * n + done, FEW);
     }
-    counts[row] = set;
   }
 }
 

@@ -102,9 +102,9 @@ TM_INLINE int reach_of(int kind) {
   return kind & (kind - 1) ? kind + 1 : kind;
 }
 
-// Whether steps beat a list, which costs about as much as four of them and a move for each row.
+// Whether steps beat a list. The wider the rows, the more cache lines a list leaves untouched.
 TM_INLINE bool is_dense(stretch part, int kind) {
-  return lanes_of(kind) > 0 && part.count * lanes_of(kind) * 5 > part.n;
+  return lanes_of(kind) > 0 && part.count * lanes_of(kind) * 12 > part.n * kind;
 }
 
 TM_INLINE bool has_room_for_steps(tm_picks picks, int64_t i, int64_t done, tm_row row) {
@@ -124,6 +124,19 @@ TM_INLINE void copy_fixed(char *to, const char *from, int bytes) {
   for (int at = 0; at + 32 <= bytes; at += 32) {
     *(half_line *)(to + at) = *(const half_line *)(from + at);
   }
+}
+
+TM_INLINE void copy_line(char *to, const char *from, const char *later) {
+  __builtin_prefetch(later);
+  copy_fixed(to, from, TM_LINE_BYTES);
+}
+
+static void copy_and_prefetch(char *to, const char *from, int64_t bytes, const char *later) {
+  const int64_t last = bytes - TM_LINE_BYTES;
+  for (int64_t at = 0; at < last; at += TM_LINE_BYTES) {
+    copy_line(to + at, from + at, later + at);
+  }
+  copy_line(to + last, from + last, later + last);
 }
 
 TM_INLINE void copy_row(char *to, const char *from, tm_row row) {
@@ -168,6 +181,7 @@ TM_INLINE void expand_listed(char *to, const char *from, stretch part, tm_row ro
 #pragma GCC unroll 4
   for (int64_t k = 0; k < part.count; k++, from += row.bytes) {
     char *own = to + (ptrdiff_t)set[k] * row.bytes;
+    __builtin_prefetch(own); // stores wait for their lines in turn, and this does not
     prefetch_row(own, row);
     copy_row(own, from, row);
   }
@@ -293,8 +307,12 @@ TM_INLINE int64_t expand(char *spread, const char *base, const char *packed, tm_
       drop_word(&part, count);
     }
     const int64_t offset = part.first * row.bytes;
-    if (base != spread && part.n > 0) {
-      memcpy(spread + offset, base + offset, (size_t)(part.n * row.bytes));
+    const int64_t bytes = part.n * row.bytes;
+    if (base != spread && (picks.n - next) * row.bytes >= TM_AHEAD_BYTES &&
+        bytes >= TM_LINE_BYTES) {
+      copy_and_prefetch(spread + offset, base + offset, bytes, base + offset + TM_AHEAD_BYTES);
+    } else if (base != spread) {
+      memcpy(spread + offset, base + offset, (size_t)bytes);
     }
     if (part.count > 0) {
       expand_listed(spread + offset, from, part, row);
@@ -320,19 +338,6 @@ static int64_t positions(char *packed, int64_t first, tm_picks picks) {
     to += part.count;
   }
   return to - (tm_i64 *)packed;
-}
-
-TM_INLINE void copy_line(char *to, const char *from, const char *later) {
-  __builtin_prefetch(later);
-  copy_fixed(to, from, TM_LINE_BYTES);
-}
-
-static void copy_and_prefetch(char *to, const char *from, int64_t bytes, const char *later) {
-  const int64_t last = bytes - TM_LINE_BYTES;
-  for (int64_t at = 0; at < last; at += TM_LINE_BYTES) {
-    copy_line(to + at, from + at, later + at);
-  }
-  copy_line(to + last, from + last, later + last);
 }
 
 TM_INLINE tm_row row_of(int kind, tm_picks picks) {
