@@ -51,7 +51,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "compile": compiled.cases,
     "models": models.cases,
 }
-ROUNDS = {"targets": 61, "filters": 31, "streams": 31}
+ROUNDS = {"targets": 61, "filters": 31, "streams": 31, "models": 31}
 
 
 def keep_memory_warm() -> None:

@@ -1,9 +1,10 @@
-"""Whole steps of unmodified models, with and without `torchmask.accelerate()`.
+"""Whole steps of unmodified models, and tiny calls, with and without `torchmask.accelerate()`.
 
 The models are small and randomly initialised. The tests run the same steps.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,11 +94,50 @@ def detection_step(anchors: int) -> Step:
     return lambda: list(model.postprocess_detections(head, boxes, [(512, 512)])[0].values())
 
 
+def point_cloud_step(points: int) -> Step:
+    """Crops a scan to a box, drops its ground, and clamps what is left."""
+    cloud, features = torch.randn(points, 3), torch.randn(points, 4, requires_grad=True)
+
+    def step() -> list[Tensor]:
+        inside = cloud[:, 0].abs() < 1
+        kept, own = cloud[inside], features[inside]
+        loss = own[kept[:, 2] > -0.5].clamp(-1, 1).sum()
+        return [kept, loss, *torch.autograd.grad(loss, features)]
+
+    return step
+
+
+def _repeat(call: Callable[[], Any]) -> Any:
+    """So often that entering a block does not count."""
+    for _ in range(500):
+        result = call()
+    return result
+
+
+def small_calls() -> Iterator[Case]:
+    x, y, mask, index = torch.randn(64), torch.randn(64), torch.rand(64) < 0.5, torch.arange(8)
+    calls: list[tuple[str, Callable[[], Any], float]] = [
+        ("x + y", lambda: x + y, 0.9),
+        ("x.shape", lambda: x.shape, 0.9),
+        ("x[indices]", lambda: x[index], 0.9),
+        ("where", lambda: torch.where(mask, x, y), 0.9),
+        ("masked_fill", lambda: x.masked_fill(mask, 0), 0.9),
+        ("x[mask]", lambda: x[mask], 1),
+    ]
+    for name, call, goal in calls:
+        stock = partial(_repeat, call)
+        contenders = {OURS: torchmask.accelerate()(stock), STOCK: stock}
+        yield Case(f"{name}, 500 calls on 64 elements", contenders, {STOCK: goal})
+
+
 def cases() -> Iterator[Case]:
+    yield from small_calls()
     torch.manual_seed(0)
     for name, step in (
         ("LLaVA training step", llava_step(width=256, patches_across=24)),
         ("masked-LM training step", masked_lm_step(width=256, length=256)),
         ("RetinaNet post-process", detection_step(anchors=20_000)),
+        ("point-cloud step", point_cloud_step(points=500_000)),
     ):
-        yield Case(f"{name}, accelerate()", {OURS: torchmask.accelerate()(step), STOCK: step})
+        contenders = {OURS: torchmask.accelerate()(step), STOCK: step}
+        yield Case(f"{name}, accelerate()", contenders, {STOCK: 1})

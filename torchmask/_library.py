@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 _FOLDER = Path(__file__).resolve().parent
+PATH = _FOLDER / "_C.abi3.so"
 _REBUILD = (
     "Rebuild it from its source tree: "
     "pip install --no-build-isolation --force-reinstall --no-deps ."
@@ -21,8 +22,8 @@ _REBUILD = (
 
 
 def _load() -> dict[str, Any]:
-    library, record = _FOLDER / "_C.abi3.so", _FOLDER / "_build_info.json"
-    if not (library.exists() and record.exists()):
+    record = _FOLDER / "_build_info.json"
+    if not (PATH.exists() and record.exists()):
         raise ImportError(
             f"torchmask in {_FOLDER} has not been built. If that is a source tree, run "
             "`make build` in it, or leave it so that Python finds the installed package."
@@ -34,7 +35,7 @@ def _load() -> dict[str, Any]:
             f"but torch {torch.__version__} is installed. {_REBUILD}"
         )
     try:
-        torch.ops.load_library(str(library))
+        torch.ops.load_library(str(PATH))
     except OSError as error:
         raise ImportError(
             f"torchmask does not load under torch {torch.__version__}. {_REBUILD}"
@@ -59,7 +60,7 @@ _callbacks.impl("_warn", _warn, "CPU")
 
 
 def kernel_set() -> str:
-    """The CPU kernels in use: "avx2", "neon" or "portable". TORCHMASK_CPU forces one."""
+    """The CPU kernels in use, such as "avx512", "avx2" or "portable". TORCHMASK_CPU forces one."""
     return ops._kernel_set()
 
 

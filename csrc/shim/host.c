@@ -2,7 +2,7 @@
 
 #include "host.h"
 
-#include "../status.h"
+#include "../backend.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -57,6 +57,10 @@ tm_status tm_host_use_cpu(tm_context *context, int threads) {
   context->threads = threads;
   context->workspace = own->bytes;
   return TM_OK;
+}
+
+bool tm_host_may_sync(tm_context *context) {
+  return context->backend->begin(context, true) != TM_NEEDS_SYNC;
 }
 
 #ifdef TORCHMASK_WITH_CUDA

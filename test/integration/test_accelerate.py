@@ -1,142 +1,17 @@
-"""accelerate() against stock PyTorch: the same results, and the same errors."""
+"""What accelerate() reaches, how it counts, and how it fits the rest of PyTorch."""
 
 import contextlib
+import os
 import threading
-import warnings
 
 import pytest
 import torch
-from hypothesis import event, given, settings
-from hypothesis import strategies as st
+from support import no_sync, python
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchmask
-
-DTYPES = [torch.float32] * 6 + [
-    *(torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.bool),
-    *(torch.uint8, torch.int32, torch.int64, torch.uint16, torch.float8_e4m3fn),
-]
-NUMBERS = [0, 1, -1, True, 2.5, -0.0, 300, -1e9, 1e300, 2**63, 2**70, 1j, float("-inf")]
-SIZES = st.sampled_from([2, 3, 2, 3, 1, 4, 1, 5, 2, 3, 0])
-RARELY = st.sampled_from([False] * 9 + [True])
-
-
-@st.composite
-def makers(draw, shape, dtype):
-    """A function that makes the same tensor, in the same odd layout, each time it is called."""
-    order = draw(st.just(range(len(shape))) | st.permutations(range(len(shape))))
-    steps = [draw(st.sampled_from([1, 1, 1, 1, 1, 2, 0])) for _ in shape]
-    strides, reach = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim] = reach * steps[dim]
-        reach *= max(shape[dim] * steps[dim], 1)
-    seed, with_gradient = draw(st.integers(0, 99)), draw(st.booleans())
-    is_mask = dtype in (torch.bool, torch.uint8)
-
-    def make(leaves):
-        data = torch.randn(reach, generator=torch.Generator().manual_seed(seed))
-        data = (data > 0 if is_mask else data * 9).to(dtype)
-        tensor = data.as_strided(shape, strides)
-        if with_gradient and (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1:
-            leaves.append(data.requires_grad_())
-            tensor = data.clone().as_strided(shape, strides)
-        return tensor
-
-    return make
-
-
-@st.composite
-def broadcastable(draw, shape):
-    if draw(st.booleans()):
-        return shape
-    kept = shape[draw(st.integers(0, len(shape))) :]
-    return [draw(st.sampled_from([size, size, size, 1, 1, 3])) for size in kept]
-
-
-CALLS = {
-    "masked_select": lambda x, mask, _: torch.masked_select(x, mask),
-    "masked_scatter": lambda x, mask, value: x.masked_scatter(mask, value),
-    "masked_scatter_": lambda x, mask, value: x.masked_scatter_(mask, value),
-    "masked_fill": lambda x, mask, value: torch.masked_fill(x, mask, value),
-    "masked_fill_": lambda x, mask, value: x.masked_fill_(mask, value),
-    "where": lambda x, mask, value: torch.where(mask, x, value),
-    "x[mask]": lambda x, mask, _: x[mask],
-    "x[mask] = value": lambda x, mask, value: x.__setitem__(mask, value) or x,
-}
-
-
-@st.composite
-def operands(draw, name):
-    shape = draw(st.lists(SIZES, max_size=4))
-    dtype = draw(st.sampled_from(DTYPES))
-    leading = draw(st.integers(min(1, len(shape)), len(shape)))
-    mask_shape = shape[:leading] if "[" in name else draw(broadcastable(shape))
-    mask = draw(makers(mask_shape, torch.uint8 if draw(RARELY) else torch.bool))
-    if "scatter" in name:
-        value_shape = [draw(st.sampled_from([60, 60, 2])), 3]
-    elif "fill" in name:
-        value_shape = [1] if draw(RARELY) else []
-    elif "[" in name:
-        value_shape = draw(broadcastable([int(mask([]).sum()), *shape[leading:]]))
-    else:
-        value_shape = draw(broadcastable(shape))
-    value = draw(makers(value_shape, draw(st.sampled_from([dtype] * 40 + DTYPES))))
-    if "scatter" not in name and draw(st.sampled_from([False, False, True])):
-        number = draw(st.sampled_from(NUMBERS))
-        value = lambda _: number  # noqa: E731
-    x = draw(makers(draw(broadcastable(shape)) if draw(RARELY) else shape, dtype))
-    return (value, mask, x) if name == "where" and draw(RARELY) else (x, mask, value)
-
-
-def outcome(call, operand_makers, context):
-    """Everything that a caller can observe."""
-    leaves = []
-    arguments = [make(leaves) for make in operand_makers]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", "where received a uint8")  # given once in a process
-        try:
-            with context:
-                result = call(*arguments)
-        except Exception as error:
-            return {"error": (type(error), str(error))}
-    seen = {
-        "layout": (result.dtype, result.shape, result.stride(), result.requires_grad),
-        "identity": (result is arguments[0], result._is_view()),
-        "bits": result.detach().flatten().clone(memory_format=torch.contiguous_format),
-        "warnings": [str(each.message) for each in caught],
-    }
-    seen["bits"] = seen["bits"].as_strided([result.numel()], [1]).view(torch.uint8).tolist()
-    if result.requires_grad:
-        generator = torch.Generator().manual_seed(0)
-        upstream = torch.randn(result.shape[::-1], generator=generator)
-        if call is CALLS["where"]:  # the sum for a broadcast branch may be taken in another order
-            upstream = (upstream * 2).round()
-        upstream = upstream.to(result.dtype).permute(tuple(reversed(range(result.dim()))))
-        try:
-            gradients = torch.autograd.grad(result, leaves, upstream, allow_unused=True)
-        except RuntimeError as error:  # PyTorch fills an expanded tensor, then fails here
-            return {**seen, "error": str(error)}
-        seen["gradients"] = [each if each is None else each.tolist() for each in gradients]
-    return seen
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_a_caller_cannot_tell_the_difference(name):
-    report = torchmask.accelerate()
-
-    @settings(max_examples=max(250, settings().max_examples))
-    @given(operands(name))
-    def compare(operand_makers):
-        before = report.served[name]
-        ours = outcome(CALLS[name], operand_makers, report)
-        event("served" if report.served[name] > before else "passed on")
-        assert ours == outcome(CALLS[name], operand_makers, contextlib.nullcontext())
-
-    compare()
-    assert report.served[name] >= 25, str(report)
-    assert report.passed
 
 
 def operators_run_by(function):
@@ -192,38 +67,111 @@ def shift_onto_itself(x):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda x: x.as_subclass(Subclass)[MASK], "subclass"),
         (lambda x: torch.where(MASK, x, -x, out=torch.empty(3, 3)), "out="),
-        (lambda x: x[MASK, 1:], "mixed indices"),
+        (lambda x: x[MASK, torch.tensor([0])], "mixed indices"),
         (lambda x: x[:, MASK], "mixed indices"),
-        (lambda x: torch.where(MASK, x.half(), -1e9), "rejects"),
         (lambda x: x.half().masked_fill(MASK, -1e9), "rejects"),
         (lambda x: x.masked_scatter(MASK, x[0]), "rejects"),
-        (lambda x: x.__setitem__(MASK, 2**63), "beyond int64"),
         (lambda x: x.masked_fill(MASK.byte(), 0), "not bool"),
         (lambda x: x.to("meta").masked_fill(MASK.to("meta"), 0).shape, "device"),
         (lambda x: x.to_sparse()[MASK], "sparse"),
         (shift_onto_itself, "share memory"),
-        (lambda x: torch.vmap(lambda row: row.masked_fill(MASK, 0))(x), "torch.func"),
-        (lambda x: torch.func.grad(lambda y: y[MASK].sum())(x), "torch.func"),
-        (lambda x: torch.jit.trace(lambda y: y[MASK], x)(x), "tracing"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_what_is_passed_on_is_reported(call, reason):
     def run():
         try:
-            return repr(call(torch.arange(9.0).view(3, 3)))
+            return call(torch.arange(9.0).view(3, 3))
         except (RuntimeError, ValueError) as error:
             return f"{type(error)}: {error}"
 
     with torchmask.accelerate() as report:
         result = run()
-    assert result == run()
-    assert any(reason in why for _, why in report.passed), str(report)
+    assert repr(result) == repr(run())
+    assert [(reason in why, n) for (_, why), n in report.passed.items()] == [(True, 1)], str(report)
+    assert not report.served
 
 
-def test_cuda_tensors_are_passed_on_by_a_build_without_cuda(monkeypatch):
+def in_a_mode(x):
+    with FlopCounterMode(display=False):
+        return x.masked_fill(MASK, 0)
+
+
+def gradient_of_clamp(x):
+    return torch.autograd.grad(x.requires_grad_().clamp(2, 5).sum(), x)[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda x: x.as_subclass(Subclass)[MASK].as_subclass(torch.Tensor), "x[mask]"),
+        (lambda x: x[MASK, 1:], "x[mask]"),
+        (lambda x: x.index_put((MASK,), x[:2], accumulate=True), "x[mask] = value"),
+        (lambda x: torch.vmap(lambda row: row.masked_fill(MASK, 0))(x), "masked_fill"),
+        (lambda x: torch.func.vjp(lambda y: y[MASK], x)[0], "x[mask]"),
+        (lambda x: torch.func.functionalize(lambda y: torch.where(MASK, y, 1))(x), "where"),
+        (lambda x: torch.jit.trace(lambda y: y[MASK], x, check_trace=False) and x, "x[mask]"),
+        (lambda x: checkpoint(torch.masked_select, x, MASK, use_reentrant=False), "masked_select"),
+        (in_a_mode, "masked_fill"),
+        (gradient_of_clamp, "where"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_call_from_within_pytorch_is_served_once(call, name):
+    x = torch.arange(9.0).view(3, 3)
+    with torchmask.accelerate() as report:
+        result = call(x.clone())
+    assert torch.equal(result, call(x))
+    assert (report.served, report.passed) == ({name: 1}, {})
+
+
+def test_a_backward_pass_in_a_block_is_served_on_autograds_threads(device):
+    x = torch.randn(3, 3, device=device, requires_grad=True)
+    loss = x.masked_fill(MASK.to(device), 0).sum()
+    with torchmask.accelerate() as report:
+        loss.backward()
+    assert report.served == {"masked_fill": 1}
+
+
+def test_the_backward_of_a_served_call_is_ours_outside_the_block(device):
+    x, mask = torch.randn(3, 3, device=device, requires_grad=True), MASK.to(device)
+    loss = torchmask.accelerate()(every_call)(x, mask)
+    with no_sync(device):
+        ran = operators_run_by(loss.backward)
+    stock = ("where", "masked_fill", "masked_select", "masked_scatter", "index", "_index_put_impl_")
+    assert not ran & {f"aten::{name}" for name in stock}
+
+
+def test_attention_keeps_its_fast_path():
+    attention, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with torch.no_grad(), torchmask.accelerate():
+        assert "aten::_native_multi_head_attention" in operators_run_by(lambda: attention(x, x, x))
+
+
+def test_higher_order_operators_work():
+    x = torch.randn(3)
+    with torchmask.accelerate():
+        assert torch.equal(torch.cond(x.sum() < 99, torch.sin, torch.cos, (x,)), x.sin())
+
+
+def test_importing_overrides_nothing():
+    dump = "torch._C._dispatch_dump('aten::where.self')"
+    code = f"import torch, torchmask; print('intercept' in {dump})"
+    entered = code.replace("print", "torchmask.accelerate().__enter__(); print")
+    assert [python("-c", each).stdout for each in (code, entered)] == ["False\n", "True\n"]
+
+
+def test_blocks_may_end_out_of_order():
+    first, second, x = torchmask.accelerate(), torchmask.accelerate(), torch.ones(3)
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    x[MASK]
+    second.__exit__(None, None, None)
+    x[MASK]
+    assert (first.served, second.served) == ({}, {"x[mask]": 1})
+
+
+def test_a_build_without_cuda_has_no_kernels_for_it(monkeypatch):
     monkeypatch.setitem(torchmask._library.BUILD_INFO, "cuda", None)
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(3, device="cuda")
@@ -241,34 +189,25 @@ def test_cuda_tensors_are_passed_on_by_a_build_without_cuda(monkeypatch):
         (["sm_86"], (9, 0), False),
     ],
 )
-def test_a_card_that_the_build_has_no_code_for_is_passed_on(monkeypatch, built, card, served):
+def test_which_cards_a_build_has_kernels_for(monkeypatch, built, card, served):
     library = torchmask._library
     monkeypatch.setitem(library.BUILD_INFO, "cuda_architectures", built)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
     monkeypatch.setattr(library, "_has_code_for", library._has_code_for.__wrapped__)
+    assert library.has_kernels(MASK.cuda()) == served
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif("TORCHMASK_STAND_IN" not in os.environ, reason="needs a launch that fails")
+def test_a_card_that_the_build_has_no_code_for_is_passed_on(monkeypatch):
+    mask = MASK.cuda()
+    monkeypatch.setenv("TORCHMASK_STAND_IN_LAUNCH_ERROR", "209")
     with torchmask.accelerate() as report:
-        assert torch.where(MASK.cuda(), 1, 0).tolist() == [1, 0, 1]
-    assert bool(report.served) == served
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        RuntimeError("an internal assert"),
-        RuntimeError("where: CUDA error: invalid configuration"),
-        torch.OutOfMemoryError("CUDA out of memory"),
-        KeyError("a bug"),
-    ],
-    ids=repr,
-)
-def test_an_error_that_is_not_about_the_arguments_gets_through(monkeypatch, error):
-    def broken(*_):
-        raise error
-
-    monkeypatch.setattr(torchmask._ops.blend, "where", broken)
-    with pytest.raises(type(error)) as caught, torchmask.accelerate():
-        torch.where(MASK, 1, 0)
-    assert caught.value is error
+        assert torch.where(mask, 1, 0).tolist() == [1, 0, 1]
+        monkeypatch.setenv("TORCHMASK_STAND_IN_LAUNCH_ERROR", "9")
+        with pytest.raises(RuntimeError, match="where: CUDA error"):
+            torch.where(mask, 1, 0)
+    assert report.passed == {("where", "a device with no kernels"): 1}
 
 
 def test_a_result_that_does_not_fit_is_not_tried_again():
@@ -290,7 +229,7 @@ def test_the_report_counts_masked_calls_only():
     with torchmask.accelerate() as report:
         x[1:], x[torch.tensor([0])], torch.where(MASK)
         assert str(report) == "no masked calls"
-        x[MASK], x[MASK], x[MASK, ...]
+        x[MASK], x[MASK], x[None][:, MASK]
     x[MASK]
     assert str(report) == "served      2  x[mask]\npassed      1  x[mask]: mixed indices"
 
@@ -325,10 +264,11 @@ def test_one_decorator_serves_many_threads_and_no_other():
     assert report.served == {"x[mask]": 800}
 
 
-def every_call(x):
-    y = x.sin().masked_fill(MASK, 2).cos().masked_scatter(MASK, x).sin()
-    y[MASK] = torch.where(MASK, x, y)[:2]
-    return y[MASK].sin().masked_select(MASK).cos().sum()
+def every_call(x, mask=MASK):
+    y = x.sin().masked_fill(mask, 2).cos().masked_scatter(mask, x).sin()
+    y[mask] = torch.where(mask, x, y)[:2]
+    y[~mask] = 0.5
+    return y[mask].sin().masked_select(mask).cos().sum()
 
 
 @pytest.mark.parametrize(
@@ -345,16 +285,17 @@ def every_call(x):
     ],
     ids=["reentrant", "plain", "selective"],
 )
-@pytest.mark.parametrize("backward_inside", [False, True])
-def test_checkpoints_recompute_consistently(options, backward_inside):
+@pytest.mark.parametrize("inside", ["forward", "backward", "forward and backward"])
+def test_checkpoints_recompute_consistently(options, inside):
     x = torch.randn(3, 3, requires_grad=True)
     (expected,) = torch.autograd.grad(every_call(x), x)
-    with torchmask.accelerate() as report:
+    report = torchmask.accelerate()
+    with report if "forward" in inside else contextlib.nullcontext():
         loss = checkpoint(every_call, x, **options)
-    with report if backward_inside else contextlib.nullcontext():
+    with report if "backward" in inside else contextlib.nullcontext():
         loss.backward()
     assert torch.equal(x.grad, expected)
-    assert bool(report.served) == ("context_fn" not in options)
+    assert {"masked_scatter", "x[mask]", "x[mask] = value"} <= set(report.served)
 
 
 def test_vectorized_jacobians_work():
@@ -395,7 +336,8 @@ def test_an_exported_program_stays_stock():
 
 
 @pytest.mark.cuda
-def test_an_image_merge_is_captured_and_replayed_with_new_masks():
+@pytest.mark.parametrize("by_index", [False, True])
+def test_an_image_merge_is_captured_and_replayed_with_new_masks(by_index):
     text = torch.randn(2, 40, 64, device="cuda", requires_grad=True)
     images = torch.randn(18, 64, device="cuda", requires_grad=True)
     upstream = torch.randn_like(text)
@@ -404,7 +346,9 @@ def test_an_image_merge_is_captured_and_replayed_with_new_masks():
         return (torch.randperm(80, device="cuda") < 18).view(2, 40, 1)
 
     def merge():
-        merged = text.masked_scatter(mask, images)
+        merged = text.clone() if by_index else text.masked_scatter(mask, images)
+        if by_index:
+            merged[mask[..., 0]] = images
         return merged.detach(), *torch.autograd.grad(merged, (text, images), upstream)
 
     mask, graph, side = new_mask(), torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -2,6 +2,7 @@
 #include "../simt/simt.h"
 #include "work.h"
 
+#include <cstdlib>
 #include <mutex>
 
 static void run_kernel(dim3 grid, dim3 block, const simt::Thread &thread) {
@@ -15,6 +16,9 @@ static void run_kernel(dim3 grid, dim3 block, const simt::Thread &thread) {
 }
 
 cudaError_t simt::launch(dim3 grid, dim3 block, cudaStream_t on, const Thread &thread) {
+  if (const char *planted = getenv("TORCHMASK_STAND_IN_LAUNCH_ERROR")) {
+    return static_cast<cudaError_t>(strtol(planted, nullptr, 10));
+  }
   if (!is_valid(grid, block)) {
     return cudaErrorInvalidConfiguration;
   }
