@@ -214,7 +214,8 @@ tm_status tm_normalize(tm_context *context, const tm_view *out, const tm_view *s
                        const tm_view *mean, const tm_view *std, double scale) {
   const bool wide = self->dtype == TM_FLOAT64 || out->dtype == TM_FLOAT64;
   const tm_dtype compute = wide ? TM_FLOAT64 : TM_FLOAT32;
-  if (!tm_is_floating(out->dtype) || !(tm_is_floating(self->dtype) || self->dtype == TM_UINT8) ||
+  if (!tm_is_floating(out->dtype) ||
+      !(tm_is_floating(self->dtype) || self->dtype == TM_UINT8 || self->dtype == TM_UINT16) ||
       mean->dtype != compute || std->dtype != compute || mean->ndim != 1 || std->ndim != 1) {
     return tm_fail(context, TM_BAD_ARGUMENT, "wrong dtype or rank of image, mean, std or output");
   }

@@ -46,7 +46,7 @@ sys.modules.update(
     {f"{__name__}.{old}": sys.modules[__name__] for old in ("_bool", "_masked", "_reduce")}
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Normalize",

@@ -120,6 +120,8 @@ template <tm_dtype Image> static SliceLauncher launcher_to(tm_dtype out) {
 
 static SliceLauncher launcher_for(const tm_normalize_plan &plan) {
   switch (plan.image) {
+  case TM_UINT16:
+    return launcher_to<TM_UINT16>(plan.out);
   case TM_UINT8:
     return launcher_to<TM_UINT8>(plan.out);
   case TM_FLOAT16:

@@ -8,7 +8,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-// `Dtype` is floating, or TM_UINT8.
+// `Dtype` is floating, TM_UINT8 or TM_UINT16.
 template <tm_dtype Dtype>
 constexpr int WIDTH_OF = Dtype == TM_FLOAT64   ? 8
                          : Dtype == TM_FLOAT32 ? 4

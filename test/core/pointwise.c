@@ -175,7 +175,7 @@ static void call_normalize(const tensor *out, const tensor *image) {
   const tm_dtype from = image->view.dtype;
   const tm_dtype to = out->view.dtype;
   // Otherwise the image keeps its random bits, with their NaNs, infinities and subnormals.
-  for (int64_t i = 0, end = from != TM_UINT8 && one_in(2) ? numel(&shape) : 0; i < end; i++) {
+  for (int64_t i = 0, end = is_floating(from) && one_in(2) ? numel(&shape) : 0; i < end; i++) {
     write_real(actual(image, &shape, i), from, random_real(-4, 4));
   }
   const tm_dtype compute = from == TM_FLOAT64 || to == TM_FLOAT64 ? TM_FLOAT64 : TM_FLOAT32;
@@ -199,7 +199,9 @@ void check_normalize(const scenario *given) {
   const extents shape = image_shape(given);
   const tensor *out = new_image(given, &shape, PICK(OUTS));
   const tensor *image =
-      one_in(5) ? out : new_image(given, &shape, one_in(3) ? TM_UINT8 : PICK(OUTS));
+      one_in(5)
+          ? out
+          : new_image(given, &shape, one_in(3) ? (one_in(3) ? TM_UINT16 : TM_UINT8) : PICK(OUTS));
   call_normalize(out, image);
 }
 

@@ -4,10 +4,12 @@ import copy
 import itertools
 import os
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from catalogue import CASES, HEADS, inputs
 from torch import nn
 
 import torchmask as tm
@@ -26,6 +28,8 @@ def join_and_run(rank, store):
     )
     check_data_parallel(rank)
     check_sharding()
+    check_every_operator()
+    check_shards_stay_where_they_are()
     dist.barrier()
     dist.destroy_process_group()
 
@@ -119,6 +123,88 @@ def check_sharding():
     torch.testing.assert_close(
         compiled(distribute(mask, -4), distribute(x, -4)).full_tensor(), x.relu() + 1
     )
+
+
+def compare_distributed(call, arguments, mesh, placements):
+    """Values and gradients against those of whole tensors. Returns the forward collectives."""
+    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    def run(tensors, gather):
+        leaves = [each.requires_grad_() for each in tensors if each.is_floating_point()]
+        with CommDebugMode() as traffic:
+            results = call(*tensors)
+        results = [gather(each) for each in (results if isinstance(results, tuple) else [results])]
+        if results[0].requires_grad:
+            gradients = torch.autograd.grad(results[0].sin().sum(), leaves, allow_unused=True)
+            results += [gather(each) for each in gradients if each is not None]
+        return results, traffic.get_total_counts()
+
+    shards = [distribute_tensor(x, mesh, [p]) for x, p in zip(arguments, placements, strict=True)]
+    ours, collectives = run(shards, lambda each: each.full_tensor())
+    torch.testing.assert_close(ours, run([x.clone() for x in arguments], lambda each: each)[0])
+    return collectives
+
+
+def check_every_operator():
+    from torch.distributed.tensor import Replicate, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for call in (*(case.ours for case in CASES.values()), *HEADS):
+        assert compare_distributed(call, inputs(), mesh, [Replicate()] * 3) == 0
+
+
+def check_shards_stay_where_they_are():
+    from torch.distributed.tensor import Replicate, Shard, init_device_mesh
+
+    mesh, whole = init_device_mesh("cpu", (RANKS,)), Replicate()
+    x, y, m = inputs()
+    tokens, rows = m[..., 0], y.flatten(0, 1)
+    by_sample, by_column = [Shard(0)] * 3, [Shard(2), whole, Shard(1)]
+    local = [
+        (lambda x, m: tm.pack(x, m, 12), (x, tokens), by_column[:2]),
+        (tm.pack, (x, tokens), by_column[:2]),
+        (lambda x, m: tm.pack((x, -x), m)[0], (x, tokens), by_column[:2]),
+        (lambda x, m: tm.pack(x, m, dim=2), (x, m[0, 0]), [Shard(0), whole]),
+        (lambda x, m: tm.pack(x, m, 20, batch_dims=1), (x, m), by_sample[:2]),
+        (lambda x, m: tm.pack(x, m, 20, batch_dims=1), (x, m), [Shard(0), whole]),
+        (lambda m: tm.mask_indices(m, 20, batch_dims=1), (m,), by_sample[:1]),
+        (lambda x, m: tm.unpad(x, m)[:], (x, tokens), by_column[:2]),
+        (tm.repad, (rows, tokens), [Shard(1), whole]),
+        (tm.unpack, (x, tokens, rows), by_column),
+        (lambda x, m, r: tm.unpack_(x * 1, m, r), (x, tokens, rows), by_column),
+        (lambda x, m, r: tm.unpack(x, m, r, batch_dims=1), (x, tokens, y), by_sample),
+        (lambda m: tm.bool_sum(m, 0), (m,), [Shard(2)]),
+        (lambda m: tm.bool_any(m, -1, True), (m,), [Shard(0)]),
+    ]
+    for name in (
+        "sum",
+        "mean",
+        "amax",
+        "argmin",
+        "logsumexp",
+        "softmax",
+        "log_softmax",
+        "whiten",
+        "var",
+    ):
+        along_rows = partial(
+            getattr(tm, f"masked_{name}"), dim=1, **{"log_softmax": {"fill": 0}}.get(name, {})
+        )
+        first_two = m | (torch.arange(4) < 2)[:, None]
+        local += [
+            (along_rows, (x, first_two), by_sample[:2]),
+            (along_rows, (x, first_two[..., :1]), by_column[:2]),
+        ]
+    for call, arguments, placements in local:
+        assert compare_distributed(call, arguments, mesh, placements) == 0, (call, placements)
+    for call in (
+        tm.masked_select,
+        tm.masked_mean,
+        tm.masked_argmax,
+        partial(tm.masked_amax, dim=0),
+    ):
+        assert compare_distributed(call, (x, m | (x > -9)), mesh, by_sample[:2]) > 0
 
 
 def test_data_parallel_and_sharding_in_two_processes(tmp_path):

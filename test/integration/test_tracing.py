@@ -1,13 +1,15 @@
 """Under torch.jit.trace and torch.fx.symbolic_trace, every argument follows the inputs."""
 
+import functools
 import io
 import pickle
 
 import numpy as np
 import pytest
 import torch
-from catalogue import MEAN, STD, each_case, inputs
+from catalogue import MEAN, STD, WRITERS, each_case, inputs
 from support import assert_close, outputs
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchmask as tm
 
@@ -108,3 +110,21 @@ def test_the_module():
     mean, std = torch.tensor([MEAN, STD]).view(2, 3, 1, 1)
     for traced in (torch.fx.symbolic_trace(module), torch.jit.trace(module, torch.ones(3, 2, 2))):
         assert_close(traced(x), (x * 0.5 - mean) / std)
+
+
+@each_case()
+def test_functionalize(case):
+    arguments = inputs()
+    assert_close(torch.func.functionalize(case.ours)(*arguments), case.stock(*arguments))
+
+
+@each_case(WRITERS)
+def test_functionalize_leaves_no_write_under_a_gradient(case):
+    def loss(call, x, y, m):
+        return call(x * 1, y, m).square().sum()
+
+    arguments = inputs()
+    gradient = torch.func.functionalize(torch.func.grad(functools.partial(loss, case.ours)))
+    assert_close(gradient(*arguments), torch.func.grad(loss, 1)(case.stock, *arguments))
+    graph = make_fx(torch.func.functionalize(functools.partial(loss, case.ours)))(*arguments).graph
+    assert not [n for n in graph.nodes if n.op == "call_function" and n.target._schema.is_mutable]

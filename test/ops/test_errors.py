@@ -81,7 +81,7 @@ BAD_ARGUMENTS = [
     bad_image(IMAGE[:1], [0, 0, 0], [1], says="mean has 3 values, but the image has 1 channels"),
     bad_image(IMAGE, [0], ones(2), says="std has 2 values, but the image has 3 channels"),
     bad_image(IMAGE, [], [1], says="mean has 0 values"),
-    bad_image(IMAGE, ones(3, 2), [1], says="shape [C] or [C, 1, 1], but has [3, 2]"),
+    bad_image(IMAGE, ones(3, 2), [1], says="shape [3, 2, 2], but has shape [3, 2]"),
     bad_image(IMAGE, ones(3).cfloat(), [1], says="mean must be real"),
     bad_image(IMAGE, [0], [1, 1, -0.0], error=ValueError, says="std[2] = -0 is zero"),
     bad_image(IMAGE, [0], [1e-60], **ZERO_STD),

@@ -20,6 +20,10 @@ def is_making_a_package() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
+def _is_making_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bool = False) -> None:
     """Replaces `op` in compiled graphs, unless `decompose` returns NotImplemented.
 
@@ -32,7 +36,7 @@ def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bo
             with disable_functional_mode():
                 return mode.__torch_dispatch__(other, types, arguments, options)
 
-        compiling = in_export or not mode.export or is_making_a_package()
+        compiling = in_export or is_making_a_package() or not (mode.export or _is_making_onnx())
         if compiling and all(kind is FunctionalTensor for kind in types):
             with mode:
                 result = decompose(opaque, *args, **kwargs)

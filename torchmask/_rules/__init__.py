@@ -1,3 +1,3 @@
 """Tells the rest of PyTorch about the operators. Importing it registers every rule."""
 
-from torchmask._rules import fake, subclasses, vmap  # noqa: F401
+from torchmask._rules import fake, functionalize, onnx, subclasses, vmap  # noqa: F401

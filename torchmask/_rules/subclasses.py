@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmask._compat import subclasses
 from torchmask._compat.imports import when_imported
 from torchmask._library import ops, overloads, with_writers
+from torchmask._rules import sharding
 
 
 def _pointwise_shardings(*args: Any) -> list[Any]:
@@ -73,7 +74,8 @@ def _register_dtensor(module: Any) -> None:
     register_sharding(overloads("normalize"))(_normalize_shardings)
     for op in (ops.where.ScalarSelf, ops.where.ScalarOther, ops.where.Scalar):
         register(op, module.DTensor, _where_with_number)
-    for name in ("masked_fill", "normalize"):
+    sharding.register(module.DTensor)
+    for name in ("masked_fill", "masked_scatter", "unpack", "normalize"):
         for op, writer in with_writers(name):
             register(writer, module.DTensor, partial(_in_place, op))
 

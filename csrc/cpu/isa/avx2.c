@@ -161,6 +161,8 @@ TM_INLINE __m256 load_floats(const char *image, int64_t i, tm_dtype dtype) {
   switch (dtype) {
   case TM_UINT8:
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load8(image + i)));
+  case TM_UINT16:
+    return _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(load16(image + 2 * i)));
   case TM_FLOAT16:
     return _mm256_cvtph_ps(load16(image + 2 * i));
   case TM_BFLOAT16:

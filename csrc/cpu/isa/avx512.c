@@ -70,6 +70,9 @@ TM_INLINE __m512 load_floats(const char *image, int64_t i, tm_dtype dtype) {
     return _mm512_castsi512_ps(load64(image + 4 * i));
   }
   const __m256i halves = _mm256_loadu_si256((const void *)(image + 2 * i));
+  if (dtype == TM_UINT16) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(halves));
+  }
   return dtype == TM_FLOAT16
              ? _mm512_cvtph_ps(halves)
              : _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));

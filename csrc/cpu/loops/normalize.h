@@ -8,6 +8,8 @@ TM_INLINE float load_float(const char *image, int64_t i, tm_dtype dtype) {
   switch (dtype) {
   case TM_UINT8:
     return (float)((const uint8_t *)image)[i];
+  case TM_UINT16:
+    return (float)((const tm_u16 *)image)[i];
   case TM_FLOAT16:
     return tm_from_float16(((const tm_u16 *)image)[i]);
   case TM_BFLOAT16:
@@ -102,6 +104,7 @@ TM_INLINE void normalize(char *out, const char *image, tm_run mean, tm_run std, 
   apply(from, FLOAT16) apply(from, BFLOAT16) apply(from, FLOAT32) apply(from, FLOAT64)
 #define FOR_EACH_PAIR(apply)                                                                       \
   FOR_EACH_OUTPUT(apply, UINT8)                                                                    \
+  FOR_EACH_OUTPUT(apply, UINT16)                                                                   \
   FOR_EACH_OUTPUT(apply, FLOAT16)                                                                  \
   FOR_EACH_OUTPUT(apply, BFLOAT16)                                                                 \
   FOR_EACH_OUTPUT(apply, FLOAT32) FOR_EACH_OUTPUT(apply, FLOAT64)

@@ -83,10 +83,12 @@ Results normalize(Call &call) {
   const Tensor &image = call.tensor(0);
   const at::ScalarType from = image.scalar_type();
   const at::ScalarType to = call.in_place() || call[4].isNone() ? from : call[4].toScalarType();
-  TORCH_CHECK_TYPE(is_plain_float(from) || from == at::kByte, call,
-                   "the image should be a float tensor, or uint8 with a dtype, but is ", from);
+  const bool is_pixels = from == at::kByte || from == at::kUInt16;
+  TORCH_CHECK_TYPE(is_plain_float(from) || is_pixels, call,
+                   "the image should be a float tensor, or uint8 or uint16 with a dtype, but is ",
+                   from);
   TORCH_CHECK_TYPE(is_plain_float(to), call, "the result should be a float tensor, but would be ",
-                   to, from == at::kByte ? "; a uint8 image needs dtype=, out of place" : "");
+                   to, is_pixels ? "; a uint8 or uint16 image needs dtype=, out of place" : "");
   TORCH_CHECK_VALUE(image.dim() >= 3, call, "expected an image of shape [..., C, H, W], but got ",
                     image.sym_sizes());
   const at::ScalarType compute =
