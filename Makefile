@@ -27,7 +27,7 @@ bench: build $(VENV)/test.installed $(VENV)/bench.installed
 	$(PY) -m bench $(BENCH_ARGS)
 
 check-install: $(VENV)/test.installed
-	$(PY) -m tools.check_install
+	$(PY) -m tools.check_install $(if $(TORCH),--torch $(TORCH))
 
 compile_commands.json: $(VENV)/build.installed
 	$(PY) -m tools.lint --compile-commands

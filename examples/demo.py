@@ -1,7 +1,8 @@
 """Normalizes a photograph, selects an orange suit, turns it blue and scatters it back.
 
 The job runs through torchmask and through stock PyTorch with torchvision, eagerly and compiled.
-The results are compared, the times printed, and a before-and-after picture is saved.
+The results are compared, the times printed, and a before-and-after picture is saved. Then
+an unedited loss with boolean indexing is compiled to one graph with fixed shapes.
 """
 
 import argparse
@@ -73,6 +74,30 @@ def save_picture(photo: Tensor, pixels: Tensor, path: Path) -> None:
     save_image([photo / 255, after], path, padding=8, pad_value=1)
 
 
+def log_error(guess: Tensor, truth: Tensor) -> Tensor:
+    """Ordinary masked code, at which torch.compile breaks the graph."""
+    known = truth > 0.5
+    error = guess[known].log() - truth[known].log()
+    return (error**2).mean() - 0.5 * error.mean() ** 2
+
+
+def show_fixed_shapes(photo: Tensor) -> None:
+    truth = photo / 255
+    guess = (truth + torch.rand(truth.shape) / 9 + 0.01).requires_grad_()
+    print("\nan unedited loss, under torchmask.compile:")
+    print(torchmask.explain(log_error)(guess, truth))
+
+    def gradient(loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        return torch.autograd.grad(loss(guess, truth), guess)[0]
+
+    compilers: list[Any] = [torch.compile, torchmask.compile]
+    jobs = [partial(gradient, each(log_error)) for each in compilers]
+    for job in jobs:
+        torch.testing.assert_close(job(), gradient(log_error), rtol=1e-3, atol=1e-9)
+    stock, ours = median_milliseconds(list(jobs), repeats=25)
+    print(f"{'loss and gradient':20}{stock:8.2f} ms{ours:9.2f} ms{stock / ours:7.1f}x")
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("build/demo.png"))
@@ -110,6 +135,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     save_picture(photo, compiled(OURS, photo, mask), options.output)
     print(f"\nbefore and after: {options.output}")
+    show_fixed_shapes(photo)
 
 
 if __name__ == "__main__":

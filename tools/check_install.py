@@ -4,6 +4,7 @@ One environment gets a wheel built from the sdist, and the other a git URL, so t
 what is committed. Each installs its own torch, which takes minutes and several gigabytes.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -25,25 +26,50 @@ def run(folder: Path, *command: str | Path) -> None:
     subprocess.run(command, cwd=folder, env=ENVIRONMENT, check=True)
 
 
-def install_and_run(folder: Path, requirement: str) -> None:
+def new_environment(folder: Path, torch: str | None) -> Path:
+    """With a `torch` requirement, ready to build against that version."""
     python = folder / "venv/bin/python"
-    run(folder, sys.executable, "-m", "venv", "venv")
-    run(folder, python, "-m", "pip", "install", "--quiet", requirement)
+    run(folder, sys.executable, "-m", "venv", "--clear", "venv")
+    if torch:
+        run(
+            folder,
+            python,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            torch,
+            "setuptools>=70.1,<82",
+            "ninja",
+        )
+    return python
+
+
+def install_and_run(folder: Path, python: Path, requirement: str, torch: str | None) -> None:
+    install = [python, "-m", "pip", "install", "--quiet", *([torch] if torch else [])]
+    run(folder, *install, *(["--no-build-isolation"] if torch else []), requirement)
     run(folder, python, "-m", "torchmask")
-    demo_needs = ["torchvision", "scikit-image", "matplotlib"]
-    run(folder, python, "-m", "pip", "install", "--quiet", *demo_needs)
+    run(folder, *install, "torchvision", "scikit-image", "matplotlib")
     run(folder, python, shutil.copy(ROOT / "examples/demo.py", folder))
-    shutil.rmtree(folder / "venv")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--torch", help="a version such as 2.11; by default, the newest")
+    version = parser.parse_args().torch
+    torch = version and f"torch=={version}.*"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        # With no option, `build` makes the sdist, and then the wheel from that sdist.
-        run(folder, sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+        run(folder, sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", "dist", ROOT)
+        (sdist,) = (folder / "dist").glob("*.tar.gz")
+        python = new_environment(folder, torch)
+        isolation = ["--no-build-isolation"] if torch else []
+        run(
+            folder, python, "-m", "pip", "wheel", "-q", "--no-deps", *isolation, "-w", "dist", sdist
+        )
         (wheel,) = (folder / "dist").glob("*.whl")
-        install_and_run(folder, str(wheel))
-        install_and_run(folder, f"git+{ROOT.as_uri()}")
+        install_and_run(folder, python, str(wheel), torch)
+        install_and_run(folder, new_environment(folder, torch), f"git+{ROOT.as_uri()}", torch)
     print("The wheel and the git URL both install and run.")
 
 

@@ -1,19 +1,26 @@
 """torch.export, saved programs and AOTInductor packages.
 
-Run this file to write a new saved program. Add one beside the old ones: users keep theirs too.
+Run this file with a release's number to write its saved programs. The old ones stay: users keep
+theirs too.
 """
 
 import io
 import sys
 from pathlib import Path
 
+import catalogue
 import pytest
 import torch
+from catalogue import CASES, HEADS
+from support import outputs
 from torch import nn
 
 import torchmask as tm
 
-SAVED = sorted(Path(__file__).with_name("saved").glob("*.pt2"))
+SAVED = Path(__file__).with_name("saved")
+ADDED = ["pack, samples", "pack, several", "unpack_, samples", "mask_indices, samples", "unpad"]
+ADDED += [f"masked_{name}" for name in ("var", "whiten", "logsumexp", "argmax", "softmax")]
+ADDED += ["masked_log_softmax", "masked_mean, dtype"]
 
 
 class Pipeline(nn.Module):
@@ -59,10 +66,24 @@ def test_a_program_is_saved_and_loaded_with_its_std_check(decomposed):
     check(torch.export.load(io.BytesIO(file.getvalue())).module())
 
 
-def test_programs_saved_by_earlier_releases_still_run():
-    assert SAVED
-    for path in SAVED:
-        check(torch.export.load(path).module())
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_programs_saved_by_each_release_still_run(release):
+    check(torch.export.load(SAVED / f"pipeline-{release}.pt2").module())
+
+
+class Statistics(nn.Module):
+    """What release 0.2 added."""
+
+    def forward(self, x, y, m):
+        return [outputs(CASES[name].ours(x, y, m)) for name in ADDED], HEADS[0](x, y, m)
+
+
+def test_a_program_with_the_operators_of_0_2_still_runs():
+    arguments = catalogue.inputs()
+    expected = [outputs(CASES[name].stock(*arguments)) for name in ADDED], HEADS[0](*arguments)
+    torch.testing.assert_close(
+        torch.export.load(SAVED / "statistics-0.2.0.pt2").module()(*arguments), expected
+    )
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -84,7 +105,11 @@ def test_an_aotinductor_package_runs_with_its_std_check(tmp_path):
 
 
 if __name__ == "__main__":
-    program = export()
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    torch.export.save(program, sys.argv[1])
+    programs = {
+        "pipeline": export(),
+        "statistics": torch.export.export(Statistics(), catalogue.inputs()),
+    }
+    for name, program in programs.items():
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it holds this machine's paths
+        torch.export.save(program, SAVED / f"{name}-{sys.argv[1]}.pt2")

@@ -17,6 +17,7 @@ v2 = pytest.importorskip("torchvision.transforms.v2")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+SAVED = Path(__file__).parents[1] / "integration/saved"
 INGEST = {"scale": 1 / 255, "dtype": torch.float32}
 
 
@@ -216,6 +217,12 @@ def test_it_owns_its_statistics():
     assert repr(module) == f"Normalize(mean={MEAN}, std={STD}, inplace=False, scale=1.0)"
 
 
+def test_a_state_dict_from_release_0_2_loads(image):
+    model = nn.Sequential(torchmask.Normalize([0, 0, 0], [1, 1, 1], **INGEST))
+    model.load_state_dict(torch.load(SAVED / "state-0.2.0.pt"))
+    assert_same(model(image), stock_ingest(image))
+
+
 def test_a_state_dict_from_release_0_1_loads(image):
     """Checkpoints outlive releases, so this one must never be edited."""
     saved = {
@@ -227,10 +234,9 @@ def test_a_state_dict_from_release_0_1_loads(image):
     assert_same(model(image), stock_ingest(image))
 
 
-@pytest.mark.parametrize(("release", "functions"), [("0.1.0", 28)])
+@pytest.mark.parametrize(("release", "functions"), [("0.1.0", 28), ("0.2.0", 42)])
 def test_pickles_from_each_release_load(image, release, functions):
-    saved = Path(__file__).parents[1] / f"integration/saved/objects-{release}.pickle"
-    objects = pickle.loads(saved.read_bytes())
+    objects = pickle.loads((SAVED / f"objects-{release}.pickle").read_bytes())
     mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.7]], dtype=torch.float64).view(
         2, 3, 1, 1
     )

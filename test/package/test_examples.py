@@ -145,7 +145,8 @@ def test_the_demo(example, capsys, tmp_path):
     example("demo").main(["--output", str(tmp_path / "new" / "demo.png")])
     printed = capsys.readouterr().out
     assert f"kernel set: {torchmask.kernel_set()}" in printed
-    assert printed.count(" ms") == 10
+    assert printed.count(" ms") == 12
+    assert "static: one graph" in printed
 
     picture = torch.from_numpy(io.imread(tmp_path / "new" / "demo.png")).int()
     before, after = picture[8:-8, 8:520], picture[8:-8, 528:-8]

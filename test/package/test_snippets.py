@@ -1,0 +1,34 @@
+"""Runs the Python in the README and the docs, and compares what it prints with what they show."""
+
+import re
+import runpy
+
+import pytest
+
+from tools.toolchain import ROOT
+
+# A snippet, and the output that may follow it.
+SNIPPET = re.compile(r"```python\n(.*?)```\n(?:\n```\n(.*?)```)?", re.DOTALL)
+
+
+def snippets():
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+        for number, (code, output) in enumerate(SNIPPET.findall(page.read_text())):
+            marks = [pytest.mark.cuda] if "cuda" in code else []
+            yield pytest.param(code, output, id=f"{page.name}-{number}", marks=marks)
+
+
+def test_every_snippet_is_found():
+    pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    assert len(list(snippets())) == pages.count("```py") > 5
+
+
+@pytest.mark.parametrize(("code", "output"), list(snippets()))
+def test_a_snippet(code, output, tmp_path, capsys):
+    if code.startswith("@rule"):  # a quotation, which would replace the rule that it shows
+        rules = ROOT.glob("torchmask/_compile/fixed/rules/*.py")
+        assert any(code in each.read_text() for each in rules)
+        return
+    (tmp_path / "loss.py").write_text(code)
+    runpy.run_path(str(tmp_path / "loss.py"))
+    assert capsys.readouterr().out == output
