@@ -63,7 +63,7 @@ typedef struct {
 // the std have the type `compute`, and a stride only along the channel dimension.
 typedef struct {
   tm_nest nest;
-  tm_dtype image, out; // uint8 (image only), float16, bfloat16, float32 or float64
+  tm_dtype image, out; // a floating-point type, or for the image uint8 or uint16
   tm_dtype compute;    // float32 or float64
   double scale;
   int64_t means, stds;              // 1, or the number of channels

@@ -46,7 +46,14 @@ def new_environment(folder: Path, torch: str | None) -> Path:
 
 
 def install_and_run(folder: Path, python: Path, requirement: str, torch: str | None) -> None:
-    install = [python, "-m", "pip", "install", "--quiet", *([torch] if torch else [])]
+    install: list[str | Path] = [
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        *([torch] if torch else []),
+    ]
     run(folder, *install, *(["--no-build-isolation"] if torch else []), requirement)
     run(folder, python, "-m", "torchmask")
     run(folder, *install, "torchvision", "scikit-image", "matplotlib")
