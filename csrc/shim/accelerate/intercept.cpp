@@ -220,11 +220,7 @@ void torchmask_close_block(int64_t report) {
   if (!block) {
     return;
   }
-  if (std::shared_ptr<c10::SafePyObject> outer = block->outer) {
-    Locals::set(block_key(), std::move(outer));
-  } else {
-    Locals::erase(block_key());
-  }
+  Locals::set(block_key(), block->outer); // null outside all blocks: torch 2.11 cannot erase a key
   std::for_each(inner.rbegin(), inner.rend(), torchmask_open_block);
 }
 
