@@ -93,7 +93,9 @@ class Nvcc:
             f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
             for target in self.architectures()
         ]
-        return [self.path, "-std=c++17", "-O3", "-DNDEBUG", f"-Xcompiler=-fPIC,{HIDDEN}", *targets]
+        flags = ["-std=c++17", "-O3", "-DNDEBUG", f"-Xcompiler=-fPIC,{HIDDEN}"]
+        # reduce.cu takes as long as all the rest, so its targets are built side by side.
+        return [self.path, *flags, "--threads=0", *targets]
 
     def version(self) -> str:
         banner = subprocess.check_output([self.path, "--version"], text=True)
