@@ -23,6 +23,7 @@
 #define CONVERT(vector, from, to) __builtin_convertvector((SIXTEEN(from))(vector), SIXTEEN(to))
 
 #define _mm512_cvtepi32_epi16(vector) ((__m256i)CONVERT(vector, uint32_t, uint16_t))
+#define _mm512_cvtepi32_epi8(vector) ((__m128i)CONVERT(vector, uint32_t, uint8_t))
 #define _mm512_cvtepi32_ps(vector) ((__m512)CONVERT(vector, int32_t, float))
 #define _mm512_cvtepu16_epi32(vector) ((__m512i)CONVERT(vector, uint16_t, uint32_t))
 #define _mm512_cvtepu8_epi32(vector) ((__m512i)CONVERT(vector, uint8_t, uint32_t))

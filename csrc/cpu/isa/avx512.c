@@ -12,12 +12,16 @@ TM_INLINE __m128i load16(const void *from) {
   return _mm_loadu_si128(from);
 }
 
+TM_INLINE __m256i load32(const void *from) {
+  return _mm256_loadu_si256(from);
+}
+
 // Select. Vectors are compressed in a register, since doing so into memory is slow on Zen 4.
 
-#define ROW_KINDS(X) X(4) X(8) X(16)
+#define ROW_KINDS(X) X(1) X(2) X(3) X(4) X(8) X(16)
 
 TM_INLINE int lanes_of(int kind) {
-  return VECTOR_BYTES / kind;
+  return VECTOR_BYTES / (kind < 4 ? 4 : kind);
 }
 
 // A row of 16 bytes is two lanes of 8.
@@ -25,19 +29,55 @@ TM_INLINE __mmask8 quadwords(uint64_t bits, tm_row row) {
   return (__mmask8)(row.kind == 8 ? bits : _pdep_u64(bits, 0x55) * 3);
 }
 
+// Only VBMI2 compresses lanes of under 4 bytes, so such rows are widened.
+TM_INLINE __m512i load_rows(const char *from, tm_row row) {
+  if (row.kind == 3) {
+    const __m512i fours = _mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 16, 0, 17, 18, 19, 0);
+    const __m128i order = _mm_setr_epi8(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0);
+    // Two loads, since a masked one would wait for the last step's store in place.
+    const __m512i rows = _mm512_permutex2var_epi32(_mm512_castsi256_si512(load32(from)), fours,
+                                                   _mm512_castsi128_si512(load16(from + 32)));
+    return _mm512_shuffle_epi8(rows, _mm512_broadcast_i32x4(order));
+  }
+  return row.kind == 1   ? _mm512_cvtepu8_epi32(load16(from))
+         : row.kind == 2 ? _mm512_cvtepu16_epi32(load32(from))
+                         : load64(from);
+}
+
+TM_INLINE void store_rows(char *to, __m512i rows, tm_row row) {
+  if (row.kind == 1) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(rows));
+  } else if (row.kind == 2) {
+    _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(rows));
+  } else if (row.kind == 3) {
+    const __m128i order = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+    const __m512i joined = _mm512_setr_epi32(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+    const __m512i fours = _mm512_shuffle_epi8(rows, _mm512_broadcast_i32x4(order));
+    const __m512i bytes = _mm512_permutexvar_epi32(joined, fours);
+    _mm256_storeu_si256((void *)to, _mm512_castsi512_si256(bytes));
+    _mm_storeu_si128((void *)(to + 32), _mm512_extracti32x4_epi32(bytes, 2));
+  } else {
+    store64(to, rows);
+  }
+}
+
 TM_INLINE void compress_step(char *packed, const char *spread, uint64_t bits, tm_row row) {
-  const __m512i rows = load64(spread);
+  const __m512i rows = load_rows(spread, row);
   // Merging into `rows` avoids a false dependency that zeroing has on Zen.
-  store64(packed, row.kind == 4 ? _mm512_mask_compress_epi32(rows, (__mmask16)bits, rows)
-                                : _mm512_mask_compress_epi64(rows, quadwords(bits, row), rows));
+  store_rows(packed,
+             row.kind <= 4 ? _mm512_mask_compress_epi32(rows, (__mmask16)bits, rows)
+                           : _mm512_mask_compress_epi64(rows, quadwords(bits, row), rows),
+             row);
 }
 
 TM_INLINE void expand_step(char *spread, const char *base, const char *packed, uint64_t bits,
                            tm_row row) {
-  const __m512i old = load64(base);
-  const __m512i rows = load64(packed);
-  store64(spread, row.kind == 4 ? _mm512_mask_expand_epi32(old, (__mmask16)bits, rows)
-                                : _mm512_mask_expand_epi64(old, quadwords(bits, row), rows));
+  const __m512i old = load_rows(base, row);
+  const __m512i rows = load_rows(packed, row);
+  store_rows(spread,
+             row.kind <= 4 ? _mm512_mask_expand_epi32(old, (__mmask16)bits, rows)
+                           : _mm512_mask_expand_epi64(old, quadwords(bits, row), rows),
+             row);
 }
 
 // Reduce
@@ -69,7 +109,7 @@ TM_INLINE __m512 load_floats(const char *image, int64_t i, tm_dtype dtype) {
   if (dtype == TM_FLOAT32) {
     return _mm512_castsi512_ps(load64(image + 4 * i));
   }
-  const __m256i halves = _mm256_loadu_si256((const void *)(image + 2 * i));
+  const __m256i halves = load32(image + 2 * i);
   if (dtype == TM_UINT16) {
     return _mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(halves));
   }

@@ -71,6 +71,10 @@ TM_INLINE int64_t normalize_vectors(char *out, const char *image, tm_run mean, t
     if (from == TM_UINT8 && to == TM_FLOAT32) { // it waits for little but its stores
       tm_prefetch_ahead(out + 4 * i);
     }
+    if (from == to && to != TM_FLOAT32) { // the arithmetic is too long to overlap with the misses
+      tm_prefetch_ahead(image + 2 * i);
+      tm_prefetch_ahead(out + 2 * i);
+    }
     store_floats(out, i, standardize(load_floats(image, i, from), (float)scale, means, stds), to);
   }
   return i;

@@ -82,6 +82,7 @@ TM_INLINE tm_rescaled without_dropped_ends(tm_rescaled run, int64_t width) {
     EACH_VECTOR(scalar, run.n, {                                                                   \
       const vector each = type##_exp(type##_take(run.values, run.mask, i, left), pivot);           \
       tm_prefetch_ahead((const scalar *)run.values + i);                                           \
+      tm_prefetch_ahead((const scalar *)run.out + i);                                              \
       type##_put(run.out, i, left, each);                                                          \
       sums += each;                                                                                \
     });                                                                                            \
