@@ -183,6 +183,14 @@ def test_a_build_without_cuda_runs_and_says_how_to_add_it(tmp_path):
     assert "TORCHMASK_CUDA=1 pip install" in done.stderr
 
 
+def test_it_is_imported_after_every_module_that_it_waits_for():
+    code = "import torchmask; print(*torchmask._compat.imports._waiting, sep=', ')"
+    awaited = python("-c", code).stdout.strip()
+    assert "torch.distributed.tensor" in awaited
+    done = python("-c", f"import {awaited}\n{code}")
+    assert (done.returncode, done.stdout) == (0, "\n"), done.stderr
+
+
 def test_the_checkout_is_importable_from_anywhere(tmp_path):
     if Path(sys.prefix) != ROOT / ".venv":
         pytest.skip("this is not the environment that make sets up")

@@ -67,4 +67,4 @@ class accelerate:
         with _counting:
             for name, reason, count in native.take_counts(id(self)):
                 self._counts[name, reason] = self._counts.get((name, reason), 0) + count
-            return self._counts.copy()
+            return dict(sorted(self._counts.items(), key=repr))  # ties are shown in this order
