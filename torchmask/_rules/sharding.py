@@ -122,7 +122,8 @@ def _on_shards(rule: Rule, cls: Any, op: Any, types: Any, args: Any, kwargs: Any
             return value
         if not isinstance(value, cls):  # such as the zeros that a gradient starts from
             value = cls.from_local(value, mesh, [Replicate()] * mesh.ndim)
-        return value.redistribute(placements=placements(own)).to_local()
+        # torch 2.11 would otherwise call detach_, which its DTensor lacks.
+        return value.detach().redistribute(placements=placements(own)).to_local()
 
     def whole(local: Tensor, own: Names) -> Any:
         shape = list(local.shape)
