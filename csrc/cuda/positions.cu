@@ -38,7 +38,8 @@ TM_DEVICE void store_tile(const PositionArgs<Walk> &args, typename Walk::Index t
     const uint32_t bits = __shfl_sync(WHOLE_WARP, word, owner);
     const int at = __shfl_sync(WHOLE_WARP, before, owner) + __popc(bits & low_bits(lane));
     if (bits >> lane & 1 && at < room) {
-      to[at] = static_cast<int64_t>(first + owner * WORD + lane);
+      const auto position = first + owner * WORD + lane;
+      to[at] = static_cast<int64_t>(position);
     }
   }
 }
