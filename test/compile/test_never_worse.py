@@ -57,7 +57,7 @@ def test_a_later_write_changes_nothing_before_it(body, backend):
     assert_like_eager(body, counts=(3, 2, "all"), backend=backend)
 
 
-@pytest.mark.parametrize("seed", [1107, 1353])
+@pytest.mark.parametrize("seed", [1107, 1353, 1511])
 def test_generated_programs_that_once_failed(seed):
     """A selection under vmap with static=True, and a checkpoint that reads a written input."""
     assert programs.check(seed) in ("agrees", "refused, as static=True may")

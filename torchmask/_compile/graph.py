@@ -81,12 +81,18 @@ def is_writable(self: Tensor, *others: Tensor) -> bool:
     return not any(fake.share_storage(self, other) for other in others)
 
 
+def is_in_place_operator(node: Node) -> bool:
+    """Whether a node is an assignment to items, or an augmented one."""
+    name = getattr(node.target, "__name__", "")
+    writes = name == "setitem" or (name.startswith("i") and name != "invert")
+    return writes and getattr(operator, name, None) is node.target
+
+
 def _may_write(node: Node) -> list[Any]:
     """The arguments that a call could change."""
     name = getattr(node.target, "__name__", str(node.target))
     if getattr(operator, name, None) is node.target:
-        in_place = name == "setitem" or (name.startswith("i") and name != "invert")
-        return [node.args[0]] if in_place else []
+        return [node.args[0]] if is_in_place_operator(node) else []
     writes = dynamo.mutates(node.target)
     if writes is None:
         is_native = node.op == "call_method" or isinstance(node.target, BuiltinFunctionType)

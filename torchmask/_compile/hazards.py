@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchmask._compat import aot, dynamo, fake, joint, symbols
 from torchmask._compat.dynamo import example_of
-from torchmask._compile.graph import name_of, same_value
+from torchmask._compile.graph import is_in_place_operator, is_one, name_of, same_value
 from torchmask._compile.notes import USE_PACK, USE_STATIC, Entry, entry_at
 
 Failure = tuple[Entry, list[Node]]
@@ -68,6 +68,19 @@ def assume_no_squeezed_count_is_one(nodes: list[Node]) -> None:
     for node in nodes:
         for size in _squeezed_counts(node):
             symbols.assume(size != 1)
+
+
+def writes_to_expanded(nodes: list[Node]) -> Iterator[Failure]:
+    """Eager code refuses most of these, but tracing cannot tell while a size depends on data."""
+    for node in nodes:
+        if not (node.args and (is_in_place_operator(node) or (name_of(node) or "").endswith("_"))):
+            continue
+        value = example_of(node.args[0])
+        if isinstance(value, Tensor) and (counts := counts_of(node.args[0])):
+            dims = zip(value.stride(), value.shape, strict=True)
+            if any(is_one(stride + 1) and not is_one(size) for stride, size in dims):
+                reason = "an expanded selection is written to in place"
+                yield entry_at(node, reason, "clone() it first"), _origins(nodes, counts)
 
 
 def unproved_equalities(nodes: list[Node], shape_env: Any) -> Iterator[Failure]:

@@ -44,6 +44,7 @@ def compile_graph(
         hazards.assume_no_squeezed_count_is_one(nodes)
     else:
         attempt.give_up(hazards.squeezes(nodes))
+    attempt.give_up(hazards.writes_to_expanded(nodes))
     if not pads:
         if attempt.static or attempt.explains:
             attempt.give_up(_without_the_pass(backend, nodes))
