@@ -94,7 +94,7 @@ def multimodal_merge() -> Case:
         COMPOSED: with_backward(by_index, text, image),
         f"{LIMIT}: three clones": lambda: [each.detach().clone() for each in (text, text, image)],
     }
-    return Case("multimodal merge, forward and backward", contenders, {STOCK: 25, COMPOSED: 1.5})
+    return Case("multimodal merge, forward and backward", contenders, {STOCK: 15, COMPOSED: 1.5})
 
 
 def token_batch() -> Iterator[Case]:
