@@ -1,6 +1,5 @@
 """The CUDA sources without a GPU: run on the emulator in test/cuda/simt, and compiled by nvcc."""
 
-import os
 import platform
 import re
 import subprocess
@@ -62,15 +61,12 @@ def test_emulator_notices_a_planted_fault(objects, tmp_path, name, right, wrong,
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """For each source, compiled as setup.py does, what ptxas reports and the PTX.
-
-    To save time it is for one architecture, unless TORCH_CUDA_ARCH_LIST names others.
-    """
+    """For each source, compiled for an H100 as setup.py does, what ptxas reports and the PTX."""
     nvcc = toolchain.find_nvcc()
     if nvcc is None:
         native.unavailable("needs nvcc")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCH_CUDA_ARCH_LIST", os.environ.get("TORCH_CUDA_ARCH_LIST", "9.0"))
+        patch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
         compiler = nvcc.command()
 
     def build(source, folder):

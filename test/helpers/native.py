@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from support import python
 
 from tools import toolchain
@@ -51,7 +52,8 @@ def c_sources():
 def compile_all(build_name, command, sources):
     """Objects stay under build/, so a second run compiles only what has changed."""
     folder = ROOT / "build" / "harness" / build_name
-    return toolchain.compile_objects(dict.fromkeys(sources, command), folder)
+    with FileLock(folder / "lock"):  # test files on different workers share objects
+        return toolchain.compile_objects(dict.fromkeys(sources, command), folder)
 
 
 def real_objects(sources):
