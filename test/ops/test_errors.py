@@ -71,7 +71,7 @@ BAD_ARGUMENTS = [
     bad(tm.masked_amax, FLOAT8, mask(2), says="dtype Float8_e5m2 is not supported"),
     bad(tm.masked_amin, HALVES, mask(2), empty=1e9, says=OVERFLOW),
     bad_image(IMAGE.long(), [0], [1], error=TypeError, says="should be a float tensor"),
-    bad_image(IMAGE.byte(), [0], [1], error=TypeError, says="a uint8 image needs dtype="),
+    bad_image(IMAGE.byte(), [0], [1], error=TypeError, says="a uint8 or uint16 image needs dtype="),
     bad_image(IMAGE, [0], [1], dtype=torch.int32, error=TypeError, says="would be Int"),
     bad_image(IMAGE, [0], [1], True, dtype=torch.half, error=TypeError, says="cannot turn"),
     bad_image(IMAGE, [0], [1], True, memory_format=torch.channels_last, says="change layout"),
