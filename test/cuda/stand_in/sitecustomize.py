@@ -1,5 +1,6 @@
 """Starts the stand-in in every Python process that ../run.py leads to, before all else."""
 
+import ctypes
 import os
 
 import aten_on_cpu
@@ -8,12 +9,12 @@ import torch
 aten_on_cpu.install()
 torch.cuda._sleep = lambda _cycles: aten_on_cpu.runtime.stand_in_hold(aten_on_cpu.current_stream())
 
-_load_library = torch.ops.load_library
+_open_library = ctypes.CDLL.__init__  # torch.ops.load_library calls it too
 
 
-def _load_emulated(path):
-    is_torchmask = path.endswith("torchmask/_C.abi3.so")
-    _load_library(os.environ["TORCHMASK_STAND_IN"] if is_torchmask else path)
+def _open_emulated(self, name, *args, **kwargs):
+    is_torchmask = str(name).endswith("torchmask/_C.abi3.so")
+    _open_library(self, os.environ["TORCHMASK_STAND_IN"] if is_torchmask else name, *args, **kwargs)
 
 
-torch.ops.load_library = _load_emulated
+ctypes.CDLL.__init__ = _open_emulated
