@@ -9,6 +9,9 @@ import torch
 aten_on_cpu.install()
 torch.cuda._sleep = lambda _cycles: aten_on_cpu.runtime.stand_in_hold(aten_on_cpu.current_stream())
 
+# TorchScript's fuser would compile a kernel for the card, which the stand-in cannot load.
+torch._C._jit_override_can_fuse_on_gpu(False)
+
 _open_library = ctypes.CDLL.__init__  # torch.ops.load_library calls it too
 
 
