@@ -149,15 +149,23 @@ def sparse_indices(nbytes: int) -> Work:
 
 def training_step(nbytes: int) -> Work:
     """Stock cannot capture it. Its loss and gradients are eager, and ours are also replayed."""
-    model, images = train_depth.make_model(), torch.rand(max(nbytes >> 24, 1), 3, 64, 64)
+    # Linear layers over pixels, since the stand-in cannot rehearse a convolution.
+    nn, images = torch.nn, torch.rand(max(nbytes >> 24, 1), 3, 64, 64)
+    layers = nn.Sequential(nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 1), nn.Softplus())
     depth = (images[:, :1] + 1) * random_mask(len(images), 1, 64, 64)
+
+    def model(images: Tensor) -> Tensor:
+        return layers(images.movedim(1, -1)).movedim(-1, 1)
 
     def step(loss_of: Callable[..., Tensor]) -> list[Tensor]:
         loss = loss_of(model, images, depth)
-        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+        return [loss.detach(), *torch.autograd.grad(loss, list(layers.parameters()))]
 
+    backend = "aot_eager" if nbytes <= MEGA else "inductor"  # a rehearsal has no Triton
     contenders: dict[str, Contender] = {
-        OURS: partial(step, torchmask.compile(train_depth.depth_loss, static=True)),
+        OURS: partial(
+            step, torchmask.compile(train_depth.depth_loss, backend=backend, static=True)
+        ),
         STOCK: partial(step, train_depth.depth_loss),
     }
     return Work(contenders, None, {STOCK: 1}, tolerance=1e-2)
