@@ -40,6 +40,7 @@ from torchmask._ops.statistics import (
     masked_var,
     masked_whiten,
 )
+from torchmask._verify import verify
 
 # A pickle names a function by its module, and these held the functions of release 0.1.
 sys.modules.update(
@@ -90,5 +91,6 @@ __all__ = [
     "unpack",
     "unpack_",
     "unpad",
+    "verify",
     "where",
 ]

@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch._subclasses.functional_tensor import (
-    FunctionalTensor,
-    FunctionalTensorMode,
-    disable_functional_mode,
-)
 from torch.fx import Node
+
+from torchmask._compat.hooks import providing
 
 
 def is_making_a_package() -> bool:
@@ -24,12 +21,18 @@ def _is_making_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+@providing("the fusion of its operators in compiled graphs")
 def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bool = False) -> None:
     """Replaces `op` in compiled graphs, unless `decompose` returns NotImplemented.
 
     `decompose` first gets a function that calls an operator without replacing it. Unlike
     inductor's own table, this route sees in-place operators and needs no import of inductor.
     """
+    from torch._subclasses.functional_tensor import (
+        FunctionalTensor,
+        FunctionalTensorMode,
+        disable_functional_mode,
+    )
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         def opaque(other: Any, *arguments: Any, **options: Any) -> Any:
@@ -49,6 +52,7 @@ def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bo
 
 def producer_of(tensor: Any) -> Node | None:
     """Inside a decomposition, the node that made `tensor`, if a graph is being recorded."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
     mode = get_proxy_mode()
@@ -56,6 +60,11 @@ def producer_of(tensor: Any) -> Node | None:
         return None
     slot = get_proxy_slot(torch._from_functional_tensor(tensor.elem), mode.tracer, None)
     return slot.proxy.node if slot else None
+
+
+def without_merging_equal_calls() -> Any:
+    """The partitioner takes every operator to be pure, unless it is one of torch's random ones."""
+    return torch._functorch.config.patch(cse=False)
 
 
 def forbid_recomputing(node: Node) -> None:

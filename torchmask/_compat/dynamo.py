@@ -1,5 +1,6 @@
 """Dynamo's backends and settings, and the values in its graphs."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat.imports import when_imported
+from torchmask._compat.hooks import when_imported
 
 SIZE_ASSERT = torch.ops.aten._assert_scalar.default
 
@@ -28,7 +29,7 @@ def name_backend(name: str, location: str) -> None:
 
         registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
 
-    when_imported("torch._dynamo.backends.registry", add)
+    when_imported("torch._dynamo.backends.registry", f'the backend name "{name}"', add)
 
 
 def resolve_backend(backend: Any, mode: str | None, options: Any) -> Callable[..., Any]:
@@ -48,5 +49,25 @@ def mutates(op: Any) -> bool | None:
     return op._schema.is_mutable if isinstance(op, torch._ops.OpOverload) else None
 
 
-def forget_example(node: Node) -> None:
-    node.meta["example_value"] = None
+def namespace_of(op: Any) -> str | None:
+    """Of an operator or one of its overloads. None for any other callable."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return op._qualified_op_name.partition("::")[0]
+    return op.namespace if isinstance(op, torch._ops.OpOverload) else None
+
+
+def was_written(example: Tensor) -> bool:
+    """Whether the traced code wrote to a fake tensor, which starts at version 0."""
+    return not example.is_inference() and example._version > 0
+
+
+def without_recompile_limit() -> Any:
+    """Past the limit, a function would silently run in eager mode."""
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+
+
+def is_compiler_crash(error: BaseException) -> bool:
+    """As opposed to an error of the program, which tracing may meet first."""
+    errors = torch._dynamo.exc
+    return isinstance(error, (errors.ShortenTraceback, errors.InternalTorchDynamoError))

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 
 def new_dynamic_size(most: int | torch.SymInt) -> Any:
@@ -25,7 +24,8 @@ def new_dynamic_size(most: int | torch.SymInt) -> Any:
 
 def is_plain_example(value: Any) -> bool:
     """Whether a traced value stands for a dense tensor that is no subclass or wrapper."""
-    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+    is_fake = type(value) is torch._subclasses.FakeTensor
+    return is_fake and value.layout == torch.strided and not value.is_nested
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:

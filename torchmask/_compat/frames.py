@@ -7,46 +7,66 @@ is no public way to decide it for one line, or to have a frame traced again.
 import contextlib
 import dataclasses
 import functools
+import operator
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from traceback import FrameSummary
-from typing import Any, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch.fx import Node
 
-from torchmask._compat.imports import when_imported
+from torchmask._compat import handlers, hooks
+
+FEATURE = "the fixed shapes of torchmask.compile"
+
+# Checked before dynamo is patched, so that a trace does not fail halfway for lack of one.
+NAMES_IN_TORCH = (
+    "_TorchCompileInductorWrapper",
+    "_TorchCompileWrapper",
+    "_dynamo.config.capture_scalar_outputs",
+    "_dynamo.exc.RestartAnalysis",
+    "_dynamo.exc.TensorifyScalarRestartAnalysis",
+    "_dynamo.exc.TorchRuntimeError",
+    "_dynamo.exc.Unsupported",
+    "_dynamo.exc.UserError",
+    "_dynamo.guards.GuardBuilder.CONSTANT_MATCH",
+    "_dynamo.guards.install_guard",
+    "_dynamo.source.AttrSource",
+    "_dynamo.source.CallFunctionNoArgsSource",
+    "_dynamo.symbolic_convert.InstructionTranslator.frame_summary",
+    "_dynamo.symbolic_convert.InstructionTranslator.import_source",
+    "_dynamo.symbolic_convert.InstructionTranslator.run",
+    "_dynamo.symbolic_convert.SpeculationLog.clear",
+    "_dynamo.utils.run_node",
+    "_subclasses.fake_tensor.DataDependentOutputException",
+    "_subclasses.fake_tensor.DynamicOutputShapeException",
+    "fx.experimental.symbolic_shapes.ShapeEnv._evaluate_expr",
+    "fx.experimental.symbolic_shapes.ShapeEnv.evaluate_sym_node",
+)
 
 
-class Steering(Protocol):
-    """The decisions for one trace."""
+class Site(NamedTuple):
+    """A place in the source. `part` tells the expressions of one line apart, from Python 3.11."""
 
-    def captures(self, node: Node, site: Hashable) -> bool:
-        """Whether to capture an operator at which torch.compile would break the graph."""
-
-    def run(self, frame: "Frame", trace: Callable[[], None]) -> None: ...
-
-
-class _State(threading.local):
-    steering: Any = None
-    frame: Any = None
-
-
-_state = _State()
-
-
-def current_steering() -> Any:
-    return _state.steering
+    file: str
+    line: int
+    part: Hashable = None
 
 
 class Frame:
+    """The frame that dynamo is tracing, with whatever it inlines."""
+
     def __init__(self, translator: Any) -> None:
-        self._translator = translator
-        self.shape_env = translator.output.shape_env
-        self.code = translator.f_code
+        self._translator, self._output = translator, translator.output
+        self._speculation_log = translator.speculation_log
+        self.shape_env = self._output.shape_env
+        code = translator.f_code
+        self.site = Site(code.co_filename, code.co_firstlineno, code.co_name)
+        self.must_be_one_graph = bool(translator.one_graph or translator.error_on_graph_break)
         self.in_operator = False  # as opposed to in the user's own Python
-        # It lasts through the restarts of one compilation.
-        self.memory: dict[str, Any] = vars(translator.speculation_log).setdefault("torchmask", {})
+        self.last_operands: Any = None
 
     @contextlib.contextmanager
     def capturing(self, scalars: bool) -> Iterator[None]:
@@ -62,17 +82,134 @@ class Frame:
         finally:
             self.shape_env.settings = before
 
-    @property
-    def must_be_one_graph(self) -> bool:
-        return bool(self._translator.one_graph or self._translator.error_on_graph_break)
+    def current_site(self) -> Site:
+        inner = self._output.current_tx
+        positions = getattr(inner.current_instruction, "positions", None)
+        return Site(inner.f_code.co_filename, inner.lineno, tuple(positions or ()))
 
-    def place(self) -> list[FrameSummary]:
-        return [self._translator.frame_summary()]
+    def _translators(self) -> Iterator[Any]:
+        inner = self._output.current_tx
+        while inner is not None:
+            yield inner
+            inner = getattr(inner, "parent", None)
+
+    def current_stack(self) -> list[FrameSummary]:
+        return [each.frame_summary() for each in self._translators()][::-1]
+
+    def may_catch(self) -> bool:
+        """Whether an `except` clause, or a context manager that is not torch's, is active."""
+        return any(
+            each.active_generic_context_managers
+            or handlers.has_except_clause(each.f_code, each.lineno)
+            for each in self._translators()
+        )
+
+    def a_caller_may_catch(self) -> bool:
+        """Asking adds a guard, since the next call may come from elsewhere."""
+        guards, source = torch._dynamo.guards, torch._dynamo.source
+        module = self._translator.import_source(handlers.__name__)
+        call = source.CallFunctionNoArgsSource(source.AttrSource(module, "a_caller_may_catch"))
+        guards.install_guard(call.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+        return handlers.a_caller_may_catch()
 
     def graph_break(self) -> tuple[str, list[FrameSummary]] | None:
         """After a trace, why and where it ended before the end of the frame."""
-        reason = self._translator.output.compile_subgraph_reason
+        reason = self._output.compile_subgraph_reason
         return (reason.reason, reason.user_stack) if reason.graph_break else None
+
+    def trace_again(self) -> NoReturn:
+        self._speculation_log.clear()  # the next trace may take another way
+        # Dynamo erases the discarded graph, and a failure under vmap leaves users outside it.
+        for tracer in self._output.tracers:
+            for node in tracer.graph.nodes:
+                for user in [each for each in node.users if each not in each.graph.nodes]:
+                    del node.users[user]
+        raise torch._dynamo.exc.TensorifyScalarRestartAnalysis(restart_reason="torchmask") from None
+
+
+class Steering(Protocol):
+    """Whoever takes the decisions for one trace."""
+
+    frame: Frame
+    captures_scalars: bool
+
+    def run(self, trace: Callable[[], None]) -> None: ...
+
+    def captures(self, node: Node) -> bool:
+        """Whether to capture an operator at which torch.compile would break the graph."""
+
+    def observe(self, node: Node, operands: Any, result: Any) -> None:
+        """Is told of each node once it has been traced."""
+
+
+class _State(threading.local):
+    steering: Any = None
+
+
+_state = _State()
+
+
+def current_steering() -> Any:
+    return _state.steering
+
+
+def _innermost(backend: Any) -> Any:
+    """Behind the wrappers of torch.compile, of dynamo's debugging aids and of DDP."""
+    backend = getattr(backend, "__self__", backend)
+    for name in ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"):
+        if name in getattr(backend, "__dict__", ()):
+            return _innermost(getattr(backend, name))
+    return backend
+
+
+def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> None:
+    """Patches dynamo. Traces for any backend that is not of this `kind` go on as before."""
+    operator.attrgetter(*NAMES_IN_TORCH)(torch)
+    translators, utils = torch._dynamo.symbolic_convert.InstructionTranslator, torch._dynamo.utils
+    trace, run_node = translators.run, utils.run_node
+    fake = torch._subclasses.fake_tensor
+    needs_capture = fake.DynamicOutputShapeException, fake.DataDependentOutputException
+
+    @functools.wraps(trace)
+    def steered_trace(translator: Any, *args: Any, **kwargs: Any) -> Any:
+        steering = None
+        with hooks.providing(FEATURE):
+            backend = _innermost(translator.output.compiler_fn)
+            if isinstance(backend, kind) and hooks.is_on(FEATURE):
+                steering = steering_for(backend, Frame(translator))
+        run = functools.partial(trace, translator, *args, **kwargs)
+        outer, _state.steering = _state.steering, steering
+        try:
+            return run() if steering is None else steering.run(run)
+        finally:
+            _state.steering = outer
+
+    def run_or_capture(steering: Steering, tracer: Any, node: Node, *rest: Any) -> Any:
+        try:
+            return run_node(tracer, node, *rest)
+        except RuntimeError as error:
+            if not (isinstance(error.__cause__, needs_capture) and steering.captures(node)):
+                raise
+        with steering.frame.capturing(steering.captures_scalars):
+            return run_node(tracer, node, *rest)
+
+    @functools.wraps(run_node)
+    def steered_node(*args: Any, **kwargs: Any) -> Any:
+        steering = _state.steering
+        if steering is None:
+            return run_node(*args, **kwargs)
+        outer, steering.frame.in_operator = steering.frame.in_operator, True
+        try:
+            _, node, *operands, _ = args
+            steering.frame.last_operands = operands
+            result = run_or_capture(steering, *args, **kwargs)
+            steering.observe(node, operands, result)
+            return result
+        finally:
+            steering.frame.in_operator = outer
+
+    translators.run = steered_trace  # type: ignore[method-assign]
+    utils.run_node = steered_node
 
 
 def capturing_scalars() -> Any:
@@ -84,14 +221,22 @@ def is_restart(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
-def trace_again(frame: Frame) -> NoReturn:
-    frame._translator.speculation_log.clear()  # the next trace may take another way
-    # Dynamo erases the discarded graph, and a failure under vmap leaves users that are not in it.
-    for tracer in frame._translator.output.tracers:
-        for node in tracer.graph.nodes:
-            for user in [each for each in node.users if each not in each.graph.nodes]:
-                del node.users[user]
-    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis(restart_reason="torchmask") from None
+def is_graph_break(error: BaseException) -> bool:
+    return isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))
+
+
+def is_error_of_an_operator(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchRuntimeError)
+
+
+def kind_of_break(message: str) -> Literal["branch", "selection", "number", "other"]:
+    """Dynamo gives only its message. This chooses the advice, and decides nothing."""
+    if re.search("ata-dependent (branch|jump)|guard on data-dependent|generic_jump", message):
+        return "branch"
+    if "Dynamic shape operator" in message:
+        return "selection"
+    reads_a_number = re.search(r"Tensor\.item|Data dependent operator|\A\s*.*tolist", message)
+    return "number" if reads_a_number else "other"
 
 
 def stack_of(error: BaseException) -> list[FrameSummary]:
@@ -106,61 +251,3 @@ def cause_of(error: BaseException) -> BaseException:
 def refuse(message: str) -> NoReturn:
     """Raises a RuntimeError that dynamo hands on as it is."""
     raise torch._dynamo.exc.Unsupported(message) from None
-
-
-def _innermost(backend: Any) -> Any:
-    """Behind the wrappers of torch.compile, of dynamo's debugging aids and of DDP."""
-    backend = getattr(backend, "__self__", backend)
-    for name in ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"):
-        if name in getattr(backend, "__dict__", ()):
-            return _innermost(getattr(backend, name))
-    return backend
-
-
-def _steer_traces(steering_for: Callable[[Any], Steering | None], module: Any) -> None:
-    trace, run_node = module.InstructionTranslator.run, torch._dynamo.utils.run_node
-    exceptions = torch._subclasses.fake_tensor
-    needs_capture = exceptions.DynamicOutputShapeException, exceptions.DataDependentOutputException
-
-    @functools.wraps(trace)
-    def steered_trace(translator: Any) -> None:
-        outer = _state.steering, _state.frame
-        _state.steering = steering = steering_for(_innermost(translator.output.compiler_fn))
-        try:
-            if steering is None:
-                return trace(translator)
-            _state.frame = Frame(translator)
-            return steering.run(_state.frame, lambda: trace(translator))
-        finally:
-            _state.steering, _state.frame = outer
-
-    @functools.wraps(run_node)
-    def steered_node(output: Any, node: Node, *rest: Any) -> Any:
-        steering, frame = _state.steering, _state.frame
-        if steering is None:
-            return run_node(output, node, *rest)
-        outer, frame.in_operator = frame.in_operator, True
-        try:
-            return run_node(output, node, *rest)
-        except RuntimeError as error:
-            inner = frame._translator.output.current_tx
-            place = getattr(inner.current_instruction, "positions", None)  # from Python 3.11 on
-            site = inner.f_code.co_filename, inner.lineno, place
-            if not (isinstance(error.__cause__, needs_capture) and steering.captures(node, site)):
-                raise
-            with frame.capturing(steering.captures_scalars):
-                return run_node(output, node, *rest)
-        finally:
-            frame.in_operator = outer
-
-    module.InstructionTranslator.run = steered_trace
-    torch._dynamo.utils.run_node = steered_node  # type: ignore[assignment]
-
-
-def steer_traces(steering_for: Callable[[Any], Steering | None]) -> None:
-    """`steering_for` gets the backend of each trace, and returns None for any that is not ours."""
-    when_imported("torch._dynamo.symbolic_convert", functools.partial(_steer_traces, steering_for))
-
-
-def is_graph_break(error: BaseException) -> bool:
-    return isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))

@@ -5,15 +5,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from torchmask._compat.imports import when_imported
+from torchmask._compat.hooks import providing, when_imported
 
 
 def makes_cuda_graphs() -> bool:
     """Whether inductor will capture what is being traced, as mode="reduce-overhead" asks."""
     config = sys.modules.get("torch._inductor.config")
     return config is not None and config.triton.cudagraphs
+
+
+def with_eager_random_numbers(mode: str | None, options: Any) -> dict[str, Any]:
+    """The `options` of torch.compile that mean what these do, with `fallback_random` on."""
+    of_mode = torch._inductor.list_mode_options(mode) if mode else {}
+    return {**of_mode, **(options or {}), "fallback_random": True}
 
 
 def forget_cuda_graphs() -> None:
@@ -27,6 +34,7 @@ def add_to_cache_keys(digest: Callable[[], str]) -> None:
 
     The settings meant for this belong to one thread, and a user who assigns them would drop it.
     """
+    feature = "the check that cached graphs are from this version"
 
     def extend(codecache: Any) -> None:
         describe = codecache.FxGraphHashDetails.__init__
@@ -34,11 +42,12 @@ def add_to_cache_keys(digest: Callable[[], str]) -> None:
         @functools.wraps(describe)
         def describe_with_digest(details: Any, *args: Any, **kwargs: Any) -> None:
             describe(details, *args, **kwargs)
-            details.torchmask = digest()
+            with providing(feature):
+                details.torchmask = digest()
 
         codecache.FxGraphHashDetails.__init__ = describe_with_digest
 
-    when_imported("torch._inductor.codecache", extend)
+    when_imported("torch._inductor.codecache", feature, extend)
 
 
 def offer_in_place_forms(
@@ -52,12 +61,14 @@ def offer_in_place_forms(
     def offer(reinplace: Any) -> None:
         from torch._inductor import lowering
 
+        fallback = functools.partial(lowering.fallback_handler, add_to_fallback_set=False)
+
         def lower(writer: Any, self: Any, *args: Any, **options: Any) -> Any:
-            lowering.fallback_handler(writer, add_to_fallback_set=False)(self, *args, **options)
+            fallback(writer)(self, *args, **options)
             return self
 
         for op, in_place, writer in forms:
-            reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_safe)
             lowering.lowerings[in_place] = functools.partial(lower, writer)
+            reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_safe)
 
-    when_imported("torch._inductor.fx_passes.reinplace", offer)
+    when_imported("torch._inductor.fx_passes.reinplace", "inductor's writes in place", offer)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 Transform = Callable[[Graph], None]
 
 # Operators with private names that the rules have to know.
+COPY_INTO = aten.copy_.default
 ITEM = aten._local_scalar_dense.default
 SIZE_ASSERTS = (
     aten._assert_scalar.default,
@@ -59,12 +61,13 @@ class _Pass(CustomGraphPass):
         return self
 
 
-def with_inductor(compiler: Any, transform: Transform, key: Any) -> Callable[..., Any]:
-    """`compiler`, from resolve_backend, with `transform` after any such pass of the user's."""
-    name = "joint_custom_pre_pass"
-    given = compiler.config.get(name, torch._inductor.config.joint_custom_pre_pass) or []
-    earlier = list(given) if isinstance(given, (list, tuple)) else [given]
-    compiler.config[name] = _Pass(earlier, transform, key)
+def with_inductor(compiler: Any, first: Transform, last: Transform, key: Any) -> Callable[..., Any]:
+    """`compiler`, from resolve_backend, with `first` and `last` around inductor's own passes on the
+    joint graph. Each runs after any such pass of the user's. `key` joins the caches' keys."""
+    for name, transform in (("joint_custom_pre_pass", first), ("joint_custom_post_pass", last)):
+        given = compiler.config.get(name, getattr(torch._inductor.config, name)) or []
+        earlier = list(given) if isinstance(given, (list, tuple)) else [given]
+        compiler.config[name] = _Pass(earlier, transform, key)
     return compiler
 
 
@@ -74,9 +77,10 @@ def _decompositions() -> dict[Any, Any]:
         return select_decomp_table()
 
 
-def with_aot_eager(transform: Transform) -> Callable[..., Any]:
+def with_aot_eager(first: Transform, last: Transform) -> Callable[..., Any]:
     def transformed(module: GraphModule) -> GraphModule:
-        transform(module.graph)
+        first(module.graph)
+        last(module.graph)
         module.recompile()
         return module
 
@@ -93,6 +97,47 @@ def with_aot_eager(transform: Transform) -> Callable[..., Any]:
 
 def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def has_backward(graph: Graph) -> bool:
+    return any(
+        str(each.target).startswith("tangents") for each in graph.find_nodes(op="placeholder")
+    )
+
+
+def written_inputs(graph: Graph) -> list[Node]:
+    """Written by a copy at the end of the graph, or by autograd from one of the graph's results."""
+    copied = {each.args[0] for each in graph.find_nodes(op="call_function", target=COPY_INTO)}
+    results = leaves(graph.output_node().meta.get("desc"))
+    returned = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
+    inputs = graph.find_nodes(op="placeholder")
+    return [each for each in inputs if each in copied or each.meta.get("desc") in returned]
+
+
+def copy_in_forward(node: Node) -> Node:
+    """Adds a copy of `node` right after it, or after the inputs."""
+    graph, value = node.graph, node.meta["val"]
+    is_input = node.op == "placeholder"
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if is_input else node):
+        copy = graph.call_function(aten.clone.default, (node,))
+    with value.fake_mode, enable_python_dispatcher():
+        copy.meta.update(val=value.clone(), partitioner_tag="must_be_in_forward")
+    return copy
+
+
+def tag(node: Node, name: str, value: Any) -> None:
+    """Marks a node of dynamo's graph, and with it all that it becomes in the joint graph."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), name: value}
+
+
+def tag_of(node: Node, name: str) -> Any:
+    return node.meta.get("custom", {}).get(name)
+
+
+def called_as(node: Node) -> str:
+    """The name of the function or method that the user called, of which `node` is a part."""
+    target = (node.meta.get("source_fn_stack") or [("", "")])[-1][1]
+    return str(getattr(target, "__name__", target)).split(".")[0]
 
 
 def written_as(node: Node) -> str:

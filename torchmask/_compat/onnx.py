@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchmask._compat.imports import when_imported
+from torchmask._compat.hooks import providing, when_imported
+
+_FEATURE = "the export of its operators to ONNX"
 
 
 def add_decompositions(make_table: Callable[[], dict[Any, Callable[..., Any]]]) -> None:
@@ -11,8 +13,13 @@ def add_decompositions(make_table: Callable[[], dict[Any, Callable[..., Any]]]) 
 
     def extend(module: Any) -> None:
         stock = module.create_onnx_friendly_decomposition_table
-        module.create_onnx_friendly_decomposition_table = lambda *given: (
-            stock(*given) | make_table()
-        )
 
-    when_imported("torch.onnx._internal.exporter._decomp", extend)
+        def with_ours(*args: Any, **kwargs: Any) -> Any:
+            table = stock(*args, **kwargs)
+            with providing(_FEATURE):
+                table = table | make_table()
+            return table
+
+        module.create_onnx_friendly_decomposition_table = with_ours
+
+    when_imported("torch.onnx._internal.exporter._decomp", _FEATURE, extend)

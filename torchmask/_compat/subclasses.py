@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchmask._compat.imports import when_imported
+from torchmask._compat.hooks import when_imported
 
 
 def operator_names(prefix: str) -> list[str]:
@@ -14,5 +14,7 @@ def operator_names(prefix: str) -> list[str]:
 
 def when_jagged_tensors_exist(callback: Callable[[type], None]) -> None:
     when_imported(
-        "torch.nested._internal.nested_tensor", lambda module: callback(module.NestedTensor)
+        "torch.nested._internal.nested_tensor",
+        "its error message for jagged tensors",
+        lambda module: callback(module.NestedTensor),
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -38,9 +38,34 @@ def counts_in(value: Any) -> set[Any]:
     return {each for x in dense if isinstance(x, kinds) for each in free_unbacked_symbols(x)}
 
 
+def original_counts_in(value: Any) -> set[Any]:
+    """The counts in a value's sizes, also those that have since been taken to equal something."""
+    found: set[Any] = set()
+    for each in tree_leaves(value):
+        is_dense = isinstance(each, torch.Tensor) and not each.is_nested
+        for size in each.shape if is_dense else [each]:
+            if isinstance(size, SYMBOLIC):
+                found |= counts_in([original_expression(size), size])
+    return found
+
+
 def hint(size: Any) -> int:
     """The value of a size in the example. It adds no guard."""
-    return size if isinstance(size, int) else int(size.node.hint or 1)
+    known = expression(size)
+    return int(known if known.is_Integer else size.node.hint or 1)
+
+
+def holds_from_now_on(condition: Any) -> bool:
+    """Decides a condition on the sizes of inputs, and guards the graph on the answer.
+
+    A size with an upper bound is taken at that bound: a guard must not narrow a declared range.
+    """
+    if isinstance(condition, bool):
+        return condition
+    shape_env, fact = condition.node.shape_env, condition.node.expr
+    uppers = {symbol: shape_env.var_to_range[symbol].upper for symbol in fact.free_symbols}
+    bounded = {symbol: upper for symbol, upper in uppers.items() if upper < _NO_LIMIT}
+    return bool(shape_env.evaluate_expr(fact.xreplace(bounded)))
 
 
 def value_range(of: Any, ranges: dict[Any, tuple[Any, Any]]) -> tuple[Any, Any]:
@@ -83,12 +108,14 @@ def backward_node_name() -> str | None:
     return node.name() if node else None
 
 
+class Answer(NamedTuple):
+    truth: bool
+    is_assumption: bool  # false where the traced code is right whatever the truth is
+
+
 @contextlib.contextmanager
-def answering_guards(
-    shape_env: Any, answer: Callable[[Any], tuple[bool, bool] | None]
-) -> Iterator[None]:
-    """Asks `answer` about each condition on a count that would end the trace. It returns the truth
-    to go on with and whether that joins the assumptions, or None."""
+def answering_guards(shape_env: Any, decide: Callable[[Any], Answer | None]) -> Iterator[None]:
+    """Asks `decide` about each condition on a count that would end the trace."""
     evaluate = shape_env._evaluate_expr
 
     def evaluate_or_ask(condition: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,13 +125,13 @@ def answering_guards(
             is_condition = (
                 isinstance(condition, sympy.logic.boolalg.Boolean) and not condition.is_Symbol
             )
-            given = answer(shape_env.replace(condition)) if is_condition else None
+            given = decide(shape_env.replace(condition)) if is_condition else None
             if given is None:
                 raise
-            if given[1]:
-                assumed = condition if given[0] else sympy.Not(condition)
+            if given.is_assumption:
+                assumed = condition if given.truth else sympy.Not(condition)
                 shape_env.guard_or_defer_runtime_assert(assumed, "assumed by torchmask")
-            return sympy.true if given[0] else sympy.false
+            return sympy.true if given.truth else sympy.false
 
     shape_env._evaluate_expr = evaluate_or_ask
     try:
@@ -113,8 +140,24 @@ def answering_guards(
         del shape_env._evaluate_expr
 
 
-def assume(condition: Any) -> None:
-    torch._check(condition)
+@contextlib.contextmanager
+def watching_guards(shape_env: Any, notify: Callable[[set[Any]], None]) -> Iterator[None]:
+    """Tells `notify` the counts in each condition that tracing asks about with success."""
+    evaluate = shape_env.evaluate_sym_node
+
+    def evaluate_and_tell(
+        number: Any, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> Any:
+        answer = evaluate(number, size_oblivious, fallback_value)
+        if fallback_value is None and (counts := counts_in(number._expr)):
+            notify(counts)
+        return answer
+
+    shape_env.evaluate_sym_node = evaluate_and_tell
+    try:
+        yield
+    finally:
+        del shape_env.evaluate_sym_node
 
 
 def has_counts(shape_env: Any) -> bool:

@@ -1,8 +1,10 @@
 """`torchmask.compile` and `explain`, and the backend that torch.compile knows as "torchmask".
 
-The modules that do the work import sympy and inductor, which is slow, so they are loaded on use.
+docs/compiler.md is the guide to this package. The modules that do the work import sympy and
+inductor, which is slow, so they are loaded when the first backend is made.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +12,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchmask._compat import dynamo, frames, inductor
+from torchmask._compat import dynamo, frames, hooks, inductor
 from torchmask._compile import fusion, in_place  # noqa: F401  (they register rules)
-from torchmask._compile.report import Journal, Report
+from torchmask._compile.decisions import Decisions
+from torchmask._compile.notes import STATIC_REFUSAL, Entry
+from torchmask._compile.report import Report
 from torchmask._library import source_digest
+
+_MISFIT = f"torchmask cannot steer the tracing of torch {torch.__version__}"
 
 
 @dataclass(unsafe_hash=True)  # not frozen, since dynamo sets an attribute on a backend
@@ -25,12 +31,13 @@ class Backend:
     capacity: int | float | None = None
     explains: bool = False
     kind_of_capacity: type = field(init=False, default=type(None))  # since 1 == 1.0
-    journal: Journal = field(default_factory=Journal, compare=False)
+    decisions: Decisions = field(default_factory=Decisions, compare=False)
 
     __name__ = "torchmask"
 
     def __post_init__(self) -> None:
         self.kind_of_capacity = type(self.capacity)
+        _patch_dynamo()
 
     @property
     def pads(self) -> bool:
@@ -39,30 +46,49 @@ class Backend:
     def __call__(
         self, module: GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
     ) -> Any:
-        from torchmask._compile.stages import compile_graph
+        compiler = dynamo.resolve_backend(self.then, mode, options)
+        if trace := frames.current_steering():
+            from torchmask._compile.stages import compile_graph
 
-        return compile_graph(self, module, inputs, mode, options)
+            return compile_graph(trace, module, inputs, compiler)
+        if self.static:
+            raise RuntimeError(f"{STATIC_REFUSAL} {_MISFIT}")
+        return compiler(module, inputs)
 
     def reset(self) -> None:
         """torch.compiler.reset() calls this."""
-        self.journal = Journal()
+        self.decisions = Decisions()
         inductor.forget_cuda_graphs()
 
     def __reduce__(self) -> Any:
         return Backend, (self.then, self.static, self.capacity)
 
 
-def _steering_for(backend: Any) -> Any:
-    if not isinstance(backend, Backend):
-        return None
-    from torchmask._compile.attempt import Attempt
-
-    return Attempt(backend.journal, backend.static, backend.pads, backend.explains)
+_is_patched = False
 
 
-backend = Backend()
+def _patch_dynamo() -> None:
+    global _is_patched
+    if _is_patched:
+        return
+    with hooks.providing(frames.FEATURE):
+        from torchmask._compile import stages, trace  # noqa: F401  (a misfit shows on import)
+
+        frames.steer_traces(Backend, trace.Trace)
+    _is_patched = True
+
+
+_named_backend = functools.cache(Backend)
+
+
+def __getattr__(name: str) -> Backend:
+    """Dynamo loads `backend` when a program first asks for it by name."""
+    if name != "backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _named_backend()
+
+
 dynamo.name_backend("torchmask", "torchmask._compile:backend")
-frames.steer_traces(_steering_for)
 inductor.add_to_cache_keys(source_digest)
 
 
@@ -80,7 +106,8 @@ def _backend_for(options: dict[str, Any], static: bool, capacity: Any, explains:
         )
     if capacity is not None and not made.pads:
         raise ValueError('capacity needs backend="inductor" or "aot_eager"')
-    dynamo.resolve_backend(then, options.get("mode"), options.get("options"))  # for its errors
+    if hooks.is_on(frames.FEATURE):
+        dynamo.resolve_backend(then, options.get("mode"), options.get("options"))  # for its errors
     return made
 
 
@@ -101,6 +128,10 @@ def compile(
     if fn_or_module is None:
         return lambda decorated: compile(decorated, static=static, capacity=capacity, **options)
     own = _backend_for(options, static, capacity, explains=False)
+    if not hooks.is_on(frames.FEATURE):
+        if static:
+            raise RuntimeError(f"{STATIC_REFUSAL} {_MISFIT}")
+        return torch.compile(fn_or_module, backend=own.then, **options)
     if static:
         options["fullgraph"] = True
     return torch.compile(fn_or_module, backend=own, **options)
@@ -122,11 +153,13 @@ def explain(
 
     def run(*args: Any, **kwargs: Any) -> Report:
         torch.compiler.reset()
-        own.journal = journal = Journal()
+        own.decisions = decisions = Decisions()
         try:
             torch.compile(fn_or_module, backend=own, **options)(*args, **kwargs)
         finally:
             torch.compiler.reset()
-        return journal.report()
+        if not hooks.is_on(frames.FEATURE):
+            return Report(False, [], [Entry("<unknown>", 0, _MISFIT)])
+        return decisions.report()
 
     return run

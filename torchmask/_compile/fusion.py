@@ -21,6 +21,14 @@ _aten = torch.ops.aten
 Opaque = Callable[..., Any]
 
 
+def as_halves(mask: Tensor, where: Callable[..., Tensor]) -> Tensor:
+    return where(mask, *(mask.new_full((), value, dtype=torch.float16) for value in (1, 0)))
+
+
+def as_bools(halves: Tensor) -> Tensor:
+    return halves.float() != 0
+
+
 def _comes_from_memory(mask: Tensor) -> bool:
     """Whether the graph only moves this mask, rather than computing it."""
     start = aot.producer_of(mask)
@@ -50,8 +58,7 @@ def _fusable_mask(opaque: Opaque, mask: Tensor) -> Tensor:
     for dim, stride in enumerate(mask.stride()):
         if isinstance(stride, int) and stride == 0:
             distinct = distinct[(*[slice(None)] * dim, slice(1))]
-    one, zero = (mask.new_full((), value, dtype=torch.float16) for value in (1, 0))
-    return (opaque(ops.where.default, distinct, one, zero).float() != 0).expand(mask.shape)
+    return as_bools(as_halves(distinct, partial(opaque, ops.where.default))).expand(mask.shape)
 
 
 def _can_fuse(mask: Tensor, *operands: Any) -> bool:

@@ -10,17 +10,38 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchmask._compat import dynamo, fake
+from torchmask._compat import dynamo, fake, joint, symbols
 from torchmask._compat.dynamo import example_of
+from torchmask._compat.frames import Site
 from torchmask._library import has_kernels
 
-_ASSERTS = (dynamo.SIZE_ASSERT, dynamo.assert_on_device)
+_PURE_NAMESPACES = ("aten", "prims", "torchmask")  # but for operators that are tagged as random
 _MASK_OPERATORS = [
     getattr(operator, name)
     for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
 ]
 _MASK_FUNCTIONS = ("bool", "isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or")
 _RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
+
+
+def tag_with_site(node: Node, site: Site) -> None:
+    joint.tag(node, "torchmask", tuple(site))
+
+
+def site_of(node: Node) -> Site | None:
+    """Of a captured selection, in dynamo's graph or in the joint one."""
+    found = joint.tag_of(node, "torchmask")
+    return Site(*found) if found else None
+
+
+def counts_of(node: Any) -> set[Any]:
+    """In a result's shape, also those that have since been taken to equal something else."""
+    return symbols.original_counts_in(example_of(node))
+
+
+def is_foreign(target: Any) -> bool:
+    """Whether `target` is another library's operator, which need not be pure."""
+    return dynamo.namespace_of(target) not in (None, *_PURE_NAMESPACES)
 
 
 def tensor_of(argument: Any) -> Any:
@@ -50,6 +71,29 @@ def arguments_of(node: Node, *names: str) -> list[Any] | None:
     if len(node.args) > len(names) or not set(node.kwargs) <= set(rest):
         return None
     return [*node.args, *(node.kwargs.get(name) for name in rest)]
+
+
+def masks_in(node: Node) -> list[Node]:
+    """The masks that a call selects or writes with."""
+    is_indexing = node.target in (operator.getitem, operator.setitem) and isinstance(
+        example_of(node.args[0]), Tensor
+    )
+    if not (is_indexing or (name_of(node) or "").startswith(("masked_s", "index_put"))):
+        return []
+    given = joint.leaves(node.args[1] if len(node.args) > 1 else dict(node.kwargs))
+    mask_types = torch.bool, torch.uint8
+    return [each for each in given if getattr(example_of(each), "dtype", None) in mask_types]
+
+
+def squeezed_dims(node: Node) -> list[tuple[Node, int]]:
+    """The dimensions that a call squeezes whose size is a count, each with their tensor."""
+    if name_of(node) not in ("squeeze", "squeeze_"):
+        return []
+    tensor: Any
+    tensor, *given = *node.args, *node.kwargs.values()
+    shape = example_of(tensor).shape
+    dims = joint.leaves([example_of(each) for each in given]) or range(len(shape))
+    return [(tensor, dim) for dim in dims if shape and symbols.counts_in(shape[dim])]
 
 
 def is_one(size: Any) -> bool:
@@ -106,16 +150,21 @@ def unchanged_between(first: Node, last: Node, watched: Iterable[Node]) -> bool:
     """Whether `last` sees the same tensors, grad mode and autocast mode that `first` did."""
     tensors = [value for value in map(example_of, watched) if isinstance(value, Tensor)]
 
+    def is_input(value: Tensor) -> bool:
+        inputs = map(example_of, first.graph.find_nodes(op="placeholder"))
+        return any(isinstance(each, Tensor) and fake.share_storage(value, each) for each in inputs)
+
     def may_alias(value: Any) -> bool:
         if isinstance(value, (tuple, list)):
             return any(map(may_alias, value))
         if fake.is_plain_example(value):
-            return any(fake.share_storage(value, each) for each in tensors)
+            inputs_may_overlap = is_input(value) and any(map(is_input, tensors))  # on a later call
+            return inputs_may_overlap or any(fake.share_storage(value, each) for each in tensors)
         return isinstance(value, Tensor)
 
     node = first.next
     while node is not last:
-        if node.op.startswith("call") and node.target not in _ASSERTS:
+        if node.op.startswith("call") and node.target is not dynamo.SIZE_ASSERT:
             is_effect = example_of(node) is None and node.target is not operator.setitem
             if is_effect or any(may_alias(example_of(each)) for each in _may_write(node)):
                 return False

@@ -93,6 +93,16 @@ def _path_to_linear(logits: Any) -> tuple[list[Node], list[Any]] | None:
     return path, slices
 
 
+def _is_wanted(weight: Tensor, labels: Tensor, capacity: int | float | None) -> bool:
+    """A capacity is meant for a vocabulary, and not for a small classifier in the same code."""
+    if not (labels.is_cpu or capacity is not None):
+        return False
+    work = weight.numel() * labels.numel()
+    return symbols.holds_from_now_on(weight.shape[0] >= _LEAST_CLASSES) and (
+        capacity is not None or symbols.holds_from_now_on(work >= _LEAST_WORK)
+    )
+
+
 def _rewrite(node: Node, capacity: int | float | None) -> bool:
     given = arguments_of(node, "input", "target", *_OPTIONS)
     if given is None or any(tensor_of(each) is None for each in (node, *given[:2])):
@@ -118,9 +128,7 @@ def _rewrite(node: Node, capacity: int | float | None) -> bool:
     weight, product, labels = values[1], *values[-2:]
     if tensors[2] is not None and not statically_known_true(len(values[2]) == len(weight)):
         return False
-    classes, work = map(symbols.hint, (weight.shape[0], weight.numel() * labels.numel()))
-    pays = labels.is_cpu and classes >= _LEAST_CLASSES and work >= _LEAST_WORK
-    if not (pays or capacity is not None) or not unchanged_between(path[-1], node, operands):
+    if not unchanged_between(path[-1], node, operands) or not _is_wanted(weight, labels, capacity):
         return False
     dtypes = product.dtype, tensor_of(node).dtype
     node.target, node.kwargs = skip_ignored_rows, {}

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import FrameSummary
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -33,8 +35,19 @@ class Refusal(Exception):
         self.reason, self.advice = reason, advice
 
 
-BREAKS_AT_SELECTION = "the graph breaks at this selection"
-USE_PACK = "Write rows, count = torchmask.pack(x, mask, size), and mind the rows past count."
+class Failure(NamedTuple):
+    """A reason to keep a graph break. The selections among `nodes` are to blame."""
+
+    entry: Entry
+    nodes: Sequence[Node]
+
+
+STATIC_REFUSAL = "torchmask.compile(static=True):"
+ASSUMED = ": tracing assumed this under static=True"
+DRAWS_DIFFER = "random numbers are drawn for a padded selection, and differ from eager code's"
+USE_PACK = (
+    "Write rows, count = torchmask.pack(x, mask, size). Only the first `count` rows are real."
+)
 USE_STATIC = "Pass static=True to make that an assert on the device."
 USE_WHERE = "Compute both sides, and choose between them with torch.where."
 

@@ -1,11 +1,10 @@
 """What `explain` returns."""
 
 import linecache
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from torchmask._compile.notes import BREAKS_AT_SELECTION, Entry
+from torchmask._compile.notes import Entry
 
 
 @dataclass(frozen=True)
@@ -27,23 +26,3 @@ class Report:
             lines.append(f"{verdict:<8} {place:<{width}}  {code}")
             lines += [f"{'':<{width + 11}}{text}" for text in (each.reason, each.advice) if text]
         return "\n".join(lines)
-
-
-@dataclass
-class Journal:
-    """What a backend has learnt over all its frames. Only `explain` fills the lists."""
-
-    refused: set[Hashable] = field(default_factory=set)
-    rewritten: list[Entry] = field(default_factory=list)
-    remaining: list[Entry] = field(default_factory=list)
-
-    def report(self) -> Report:
-        # A refused selection breaks the graph, which says less than the reason for the refusal.
-        causes = [each for each in self.remaining if each.reason != BREAKS_AT_SELECTION]
-        remaining = _one_for_each_line(causes if self.refused and causes else self.remaining)
-        return Report(not remaining, _one_for_each_line(self.rewritten), remaining)
-
-
-def _one_for_each_line(entries: list[Entry]) -> list[Entry]:
-    first = {(each.file, each.line): each for each in reversed(entries)}
-    return [first[place] for place in sorted(first)]

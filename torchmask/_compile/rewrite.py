@@ -1,7 +1,11 @@
-"""Finds masked indexing in a graph that dynamo captured, and gives it fixed shapes."""
+"""The early rewrites: masked assignments and reductions in dynamo's graph become our operators.
+
+The fixed-shape pass could pad the same code. These stay because they serve every backend, and
+because a kernel beats padding on rows: bench/compiled.py times both.
+"""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,25 +14,23 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from torchmask._compat import aot, dynamo, fake, symbols
+from torchmask._compat import aot, fake, symbols
 from torchmask._compat.dynamo import example_of
+from torchmask._compile.checks import check
 from torchmask._compile.graph import (
     arguments_of,
     broadcasts_to,
+    counts_of,
     is_writable,
     name_of,
     same_value,
     tensor_of,
     unchanged_between,
 )
-from torchmask._compile.hazards import first_counts
+from torchmask._compile.unread import Unread, is_size_check
 from torchmask._library import ops
 from torchmask._ops import blend, select
 from torchmask._types import COMMON_DTYPES
-
-_ARITHMETIC = [
-    getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt", "mul", "add")
-]
 
 # What the patterns become. The next stage of the compiler traces through these.
 
@@ -52,8 +54,7 @@ def assign_rows(self: Tensor, mask: Tensor, rows: Tensor, accumulate: bool) -> N
 
 def reduce_kept(self: Tensor, mask: Tensor, name: str, dims: list[int], dtype: Any) -> Tensor:
     if name not in ("sum", "mean"):
-        message = f"{name}(): the mask selects nothing, so there is no result"
-        dynamo.assert_on_device(ops.bool_any.default(mask), message)
+        check(ops.bool_any.default(mask), f"{name}(): the mask selects nothing")
     # Autocast and dtype= convert before they reduce. An integer sum widens by itself.
     values = self.to(dtype) if dtype.is_floating_point else self
     if name not in ("sum", "mean") and values.requires_grad:
@@ -81,31 +82,6 @@ def _is_indexed_by_mask(source: Any, mask: Any) -> bool:
     )
 
 
-def _only_feeds_asserts(node: Node) -> bool:
-    return all(
-        user.target is dynamo.SIZE_ASSERT
-        or (user.target in _ARITHMETIC and _only_feeds_asserts(user))
-        for user in node.users
-    )
-
-
-def _is_size_check(node: Node) -> bool:
-    """Whether `node` takes the length of a selection only to assert something of it."""
-    is_length = node.target is torch.ops.aten.sym_size.int and node.args[1] == 0
-    return bool(is_length) and _only_feeds_asserts(node)
-
-
-def _assert_on_device(node: Node) -> None:
-    """Follows a size that has become a tensor to the asserts on it."""
-    dynamo.forget_example(node)
-    for user in list(node.users):
-        if user.target is dynamo.SIZE_ASSERT:
-            message = f"a mask selects a number of positions that is not allowed: {user.args[1]}"
-            _replace(user, dynamo.assert_on_device, node, message)
-        elif user.target in _ARITHMETIC:
-            _assert_on_device(user)
-
-
 @dataclass
 class _Selection:
     """`source[mask]`, where the one thing that uses it could read `source` and `mask` instead."""
@@ -121,33 +97,10 @@ class _Selection:
         operands: Any = node.args
         found = (
             _is_indexed_by_mask(*operands)
-            and [each for each in node.users if not _is_size_check(each)] == [user]
+            and [each for each in node.users if not is_size_check(each)] == [user]
             and unchanged_between(node, read_at, operands)
         )
         return _Selection(node, *operands) if found else None
-
-    def erase(self, least: int = 0) -> None:
-        """Removes the selection, whose length is known to be `least` or more.
-
-        Anything else that was asserted of its length is checked on the device instead.
-        """
-        graph, most = self.node.graph, example_of(self.mask).numel()
-        for size in list(self.node.users):
-            for test in list(size.users):
-                compare: Any = test.target
-                worst = {operator.ge: least, operator.gt: least, operator.le: most}.get(compare)
-                bound = example_of(test.args[1])
-                always = worst is not None and statically_known_true(compare(worst, bound))
-                if always and test.args[0] is size and not any(each.users for each in test.users):
-                    for each in [*test.users, test]:
-                        graph.erase_node(each)
-            if size.users:
-                self.node.prepend(size)
-                _replace(size, ops.bool_sum.default, self.mask)
-                _assert_on_device(size)
-            else:
-                graph.erase_node(size)
-        graph.erase_node(self.node)
 
 
 def _replace(node: Node, target: Callable[..., Any], *args: Any) -> None:
@@ -178,7 +131,7 @@ def _addend(assignment: Node) -> tuple[_Selection, Any] | None:
     return (old, addend) if old and found else None
 
 
-def _rewrite_assignment(node: Node, leaves_rows: bool) -> None:
+def _rewrite_assignment(node: Node, unread: Unread, leaves_rows: bool) -> None:
     operands: Any = node.args
     self, mask, value = operands
     if not (_is_indexed_by_mask(self, mask) and is_writable(example_of(self), example_of(mask))):
@@ -217,12 +170,11 @@ def _rewrite_assignment(node: Node, leaves_rows: bool) -> None:
 
     if old:
         node.graph.erase_node(total)
-        old.erase()
-    if other and other != old:
-        other.erase()
+    rows = given.shape[0] if node.target is assign_rows else None
+    unread.add([each.node for each in (old, other) if each], exactly=rows)
 
 
-def _rewrite_reduction(node: Node, name: str) -> None:
+def _rewrite_reduction(node: Node, unread: Unread, name: str) -> None:
     arguments = arguments_of(node, "input", "dim", "keepdim", "dtype")
     if arguments is None or tensor_of(node) is None:
         return
@@ -246,7 +198,7 @@ def _rewrite_reduction(node: Node, name: str) -> None:
         return  # a mean narrows after it has summed, and a sum before
     reduced = [*range(leading), *(each + leading - 1 for each in sorted(dims - {0}))]
     _replace(node, reduce_kept, selection.source, selection.mask, name, reduced, result)
-    selection.erase(least=0 if name in ("sum", "mean") else 1)
+    unread.add([selection.node], least=0 if name in ("sum", "mean") else 1)
     if name not in ("sum", "mean"):
         aot.forbid_recomputing(node)
 
@@ -270,31 +222,30 @@ _REASONS = {
 }
 
 
+def _has_counts(nodes: Iterable[Any]) -> bool:
+    return bool(symbols.counts_in([example_of(each) for each in nodes]))
+
+
 def rewrite(module: GraphModule, pads: bool, keeps_selections: bool) -> list[tuple[Node, str]]:
     """Returns what it changed. If the graph will be padded, work on selections is left for that."""
-    changed = []
+    changed, unread = [], Unread()
     after_a_selection: set[Node] = set()  # their sizes may rest on an assumption about its count
     for node in list(module.graph.nodes):
-        name, before = name_of(node), node.target
-        operands = [example_of(each) for each in node.all_input_nodes]
-        if pads and (first_counts(node) or after_a_selection.intersection(node.all_input_nodes)):
+        name, before, operands = name_of(node), node.target, node.all_input_nodes
+        if pads and (counts_of(node) or after_a_selection.intersection(operands)):
             after_a_selection.add(node)
         if node.target is operator.setitem:
-            on_selection = symbols.counts_in(operands[:2])
-            if not (pads and on_selection) and not (
-                keeps_selections and symbols.counts_in(operands)
-            ):
-                _rewrite_assignment(node, leaves_rows=node.args[2] in after_a_selection)
+            writes_to_a_selection = pads and _has_counts(operands[:2])
+            if not (writes_to_a_selection or (keeps_selections and _has_counts(operands))):
+                _rewrite_assignment(node, unread, leaves_rows=node.args[2] in after_a_selection)
         elif name in ("sum", "mean", "amax", "amin", "max", "min"):
-            sources = [each for x in node.all_input_nodes for each in x.all_input_nodes]
-            if not keeps_selections and not (
-                pads and symbols.counts_in([example_of(x) for x in sources])
-            ):
-                _rewrite_reduction(node, name)
+            selects_twice = pads and _has_counts(x for y in operands for x in y.all_input_nodes)
+            if not (keeps_selections or selects_twice):
+                _rewrite_reduction(node, unread, name)
         elif name in ("masked_scatter", "masked_scatter_"):
             _rewrite_scatter(node, name)
         if node.target is not before:
             after_a_selection.discard(node)
             changed.append((node, _REASONS.get(node.target, f"{name} becomes torchmask's")))
-    module.recompile()
+    unread.erase()
     return changed

@@ -1,87 +1,113 @@
-"""The backend: a few rewrites on dynamo's graph for every compiler, and then, for inductor and
-aot_eager, the fixed-shape pass."""
+"""The backend: takes dynamo's graph through the stages that docs/compiler.md describes."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from torchmask._compat import dynamo, frames, joint, symbols
-from torchmask._compile import hazards
-from torchmask._compile.attempt import Attempt
+from torchmask._compat import aot, joint, symbols
+from torchmask._compile import hazards, recompute
 from torchmask._compile.fixed.context import Options
-from torchmask._compile.fixed.walk import pad
+from torchmask._compile.fixed.pad import pad
+from torchmask._compile.graph import is_foreign, masks_in
 from torchmask._compile.head import rewrite_heads
-from torchmask._compile.notes import Entry, entry_at
+from torchmask._compile.implicit_checks import add_implicit_checks
+from torchmask._compile.notes import Failure, entry_at
+from torchmask._compile.overlap import WrittenInputs
 from torchmask._compile.rewrite import rewrite
+from torchmask._compile.trace import Trace
+from torchmask._library import source_digest
+
+Compiler = Callable[..., Any]
+
+
+def _graphs_in(module: GraphModule) -> list[GraphModule]:
+    """The body of a checkpoint is a graph of its own."""
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
+
+
+def _nodes_in(module: GraphModule) -> list[Node]:
+    return [node for each in _graphs_in(module) for node in each.graph.nodes]
 
 
 def compile_graph(
-    backend: Any, module: GraphModule, inputs: list[Any], mode: str | None, options: Any
+    trace: Trace, module: GraphModule, inputs: list[Any], compiler: Compiler
 ) -> Callable[..., Any]:
-    attempt: Attempt | None = frames.current_steering()
-    compiler = dynamo.resolve_backend(backend.then, mode, options)
-    # The body of a checkpoint is a graph of its own.
-    parts = [each for each in module.modules() if isinstance(each, GraphModule)]
-    hazards.keep_masks_for_backward([node for part in parts for node in part.graph.nodes])
-    pads = attempt is not None and backend.pads
+    backend, shape_env = trace.backend, trace.frame.shape_env
+    trace.has_reached_backend = True
+    trace.retry_without(trace.visible_to_python)
+    if trace.visible_to_python:  # in a refused frame, which fullgraph=True may have captured
+        return compiler(module, inputs)
+
+    nodes = _nodes_in(module)
+    has_masks = any(map(masks_in, nodes)) or symbols.has_counts(shape_env)
+    recompute.save_masks(nodes)
+    _rewrite_early(trace, module)
+    if not (has_masks or trace.fixed):
+        return compiler(module, inputs)
+
+    written_inputs = WrittenInputs(module, nodes)
+    if not backend.static:
+        trace.retry_without(written_inputs.failures(list(trace.captured)))
+    nodes = _nodes_in(module)
+    failures = _hazards_in(trace, nodes)
+    trace.retry_without(failures)
+    if backend.pads and not failures:
+        trace.retry_without(hazards.counts_that_leave(module, nodes))
+        add_implicit_checks(nodes, shape_env)
+        compiler = _with_the_pass(trace, compiler)
+    for each in _graphs_in(module):
+        each.recompile()
+    with trace.capturing(), _keeping_foreign_calls_apart(nodes):
+        return written_inputs.guarding(compiler(module, inputs), backend.static)
+
+
+def _rewrite_early(trace: Trace, module: GraphModule) -> None:
+    backend = trace.backend
     has_capacity = backend.capacity is not None
-    rewritten = []
-    for part in parts:
-        # The head has no double backward, and without a capacity it counts on the host.
-        skips_rows = backend.pads and (has_capacity or not backend.static)
-        changed = rewrite_heads(part, backend.capacity) if skips_rows else []
-        changed += rewrite(part, pads, keeps_selections=has_capacity)
-        rewritten += [entry_at(node, reason) for node, reason in changed]
-    if attempt is None:  # called by hand, on a graph from elsewhere
-        return compiler(module, inputs)
-
-    attempt.graphs += 1
-    attempt.rewritten += rewritten
-    nodes = [node for part in parts for node in part.graph.nodes]
-    shape_env = attempt.frame.shape_env
-    if attempt.static and pads:
-        hazards.assume_no_squeezed_count_is_one(nodes)
-    else:
-        attempt.give_up(hazards.squeezes(nodes))
-    attempt.give_up(hazards.writes_to_expanded(nodes))
-    if not pads:
-        if attempt.static or attempt.explains:
-            attempt.give_up(_without_the_pass(backend, nodes))
-        attempt.give_up(hazards.unproved_equalities(nodes, shape_env))
-    elif any(hazards.masks_in(node) for node in nodes) or symbols.has_counts(shape_env):
-        attempt.give_up(hazards.leaving_the_graph(module, nodes))
-        hazards.keep_checks(nodes, shape_env)
-        for part in parts:
-            part.recompile()
-        compiler = _with_the_pass(backend, attempt, compiler)
-    with attempt.capturing():
-        return compiler(module, inputs)
+    # The head has no double backward, and without a capacity it counts on the host.
+    rewrites_heads = backend.pads and (has_capacity or not backend.static)
+    for each in _graphs_in(module):
+        changed = rewrite_heads(each, backend.capacity) if rewrites_heads else []
+        changed += rewrite(each, backend.pads, keeps_selections=has_capacity)
+        trace.fixed += [entry_at(node, reason) for node, reason in changed]
 
 
-def _without_the_pass(backend: Any, nodes: list[Any]) -> list[tuple[Entry, list[Any]]]:
-    reason = "this backend does not get the fixed-shape pass"
-    sources = [node for node in nodes if hazards.counts_of(node)]
-    first = {min(hazards.counts_of(node), key=str): node for node in reversed(sources)}
-    return [
-        (entry_at(node, reason, 'Use backend="inductor" or "aot_eager".'), [])
-        for node in reversed(first.values())
-    ]
+def _hazards_in(trace: Trace, nodes: list[Node]) -> list[Failure]:
+    backend = trace.backend
+    found = list(hazards.writes_to_expanded_selections(nodes))
+    if not (backend.static and backend.pads):  # otherwise an implicit check covers it
+        found += hazards.squeezed_counts(nodes)
+    if backend.pads:
+        return found
+    if backend.static or backend.explains:
+        found += hazards.unpadded_selections(nodes)
+    return [*found, *hazards.unproved_equalities(nodes, trace.frame.shape_env)]
 
 
-def _with_the_pass(backend: Any, attempt: Attempt, inductor: Any) -> Callable[..., Any]:
+def _keeping_foreign_calls_apart(nodes: list[Node]) -> Any:
+    """Two calls of another library's operator may differ, as those of a sampler do."""
+    calls = Counter(node.target for node in nodes if is_foreign(node.target))
+    is_repeated = any(count > 1 for count in calls.values())
+    return aot.without_merging_equal_calls() if is_repeated else contextlib.nullcontext()
+
+
+def _with_the_pass(trace: Trace, inductor: Compiler) -> Compiler:
+    backend = trace.backend
     options = Options(
         static=backend.static,
         capacity=backend.capacity,
-        promised=symbols.assumptions(attempt.frame.shape_env),
+        assumed_by_dynamo=symbols.assumptions(trace.frame.shape_env),
         generates_code=backend.then == "inductor",
     )
 
-    def transform(graph: Graph) -> None:
-        attempt.rewritten += pad(graph, options, attempt.give_up)
-        hazards.keep_copies_of_inputs(graph)
+    def fix_shapes(graph: Graph) -> None:
+        trace.fixed += pad(graph, options, trace.retry_without)
 
-    if backend.then == "aot_eager" or attempt.explains:
-        return joint.with_aot_eager(transform)
-    key = backend.static, backend.capacity, bool(attempt.captured), list(map(str, options.promised))
-    return joint.with_inductor(inductor, transform, key)
+    if backend.then == "aot_eager" or backend.explains:
+        return joint.with_aot_eager(fix_shapes, recompute.copy_written_inputs)
+    # A cached graph skips the pass, so the key has all that the pass reads besides the graph.
+    key = options, list(trace.captured.values()), trace.is_frame_refused, source_digest()
+    return joint.with_inductor(inductor, fix_shapes, recompute.copy_written_inputs, key)

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from torchmask._compat import aot, symbols
 from torchmask._compile.fixed.context import Context
+from torchmask._compile.fusion import as_bools, as_halves
 from torchmask._library import ops
 
 WORTH_CONVERTING = 2048  # elements
@@ -24,7 +26,7 @@ def _is_large_mask(value: Any) -> bool:
         and value.dtype == torch.bool
         and value.is_cpu
         and not symbols.counts_in(value)
-        and symbols.hint(value.numel()) >= WORTH_CONVERTING
+        and not statically_known_true(value.numel() < WORTH_CONVERTING)
     )
 
 
@@ -36,10 +38,6 @@ def _is_fused(node: Node) -> bool:
     return _is_pointwise(node) or getattr(node.target, "is_view", False)
 
 
-def _as_halves(mask: Tensor, where: Any) -> Tensor:
-    return where(mask, *(mask.new_full((), value, dtype=torch.float16) for value in (1, 0)))
-
-
 def _without_loads(cx: Context, node: Node) -> Any:
     """The value of `node`, computed again with each mask from memory converted by our kernel."""
 
@@ -47,7 +45,7 @@ def _without_loads(cx: Context, node: Node) -> Any:
         if not _is_large_mask(node.meta.get("val")):
             return cx.adopt(node)
         if not _is_fused(node):
-            return _as_halves(cx.adopt(node), ops.where.default).float() != 0
+            return as_bools(as_halves(cx.adopt(node), ops.where.default))
         args, options = map_arg((node.args, node.kwargs), lambda x: _without_loads(cx, x))
         return node.target(*args, **options)  # type: ignore[operator]
 
@@ -57,9 +55,9 @@ def _without_loads(cx: Context, node: Node) -> Any:
 def cheap_to_use(cx: Context, mask: Tensor) -> Tensor:
     if not (cx.options.generates_code and _is_large_mask(mask)):
         return mask
-    halves = _as_halves(_without_loads(cx, cx.node_of(mask)), torch.where)
+    halves = as_halves(_without_loads(cx, cx.node_of(mask)), torch.where)
     cx.keep_for_backward(halves)
-    return halves.float() != 0
+    return as_bools(halves)
 
 
 def recompute_in_backward(added: Iterable[Node]) -> None:

@@ -1,9 +1,14 @@
-"""What a rule may ask for, and the table of rules."""
+"""The table of rules, and what a rule may ask for.
+
+The invariant: the valid slots of a `Padded`, in order, are the elements that eager code has there.
+Padding may hold anything. A rule gets each tensor as a `Padded` and returns each as one, so only
+the rule says where the elements of its result lie.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import sympy
 import torch
@@ -11,25 +16,26 @@ from torch import Tensor
 from torch.fx import Node
 
 from torchmask._compat import aot, joint, symbols
+from torchmask._compile.checks import Checks
 from torchmask._compile.fixed.counts import Counts
-from torchmask._compile.fixed.layout import Layout, Padded
+from torchmask._compile.fixed.layout import Layout, Padded, valid_slots
+from torchmask._compile.fixed.proofs import Knowledge
 from torchmask._compile.notes import USE_PACK, Refusal
 
-Rule = Callable[..., Any]
+Result = Padded | Sequence[Padded | None] | None
+Rule = Callable[..., Result]
+SomeRule = TypeVar("SomeRule", bound=Rule)
 Made = TypeVar("Made")
 
 # By overload, by operator, or, for another library's operator, by its name.
 RULES: dict[Any, Rule] = {}
 
 
-def rule(*operators: Any) -> Callable[[Rule], Rule]:
-    """A rule gets a Context and the operator's arguments, with each tensor as a Padded.
+def rule(*operators: Any) -> Callable[[SomeRule], SomeRule]:
+    """A rule gets a Context and the operator's arguments. It is ordinary tensor code, and is traced
+    into the graph."""
 
-    It returns Padded, or a bare tensor whose padded dimensions are those of equal size among the
-    arguments. It is ordinary tensor code, and is traced into the graph.
-    """
-
-    def register(function: Rule) -> Rule:
+    def register(function: SomeRule) -> SomeRule:
         RULES.update(dict.fromkeys(operators, function))
         return function
 
@@ -40,14 +46,16 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
 class Options:
     static: bool
     capacity: int | float | None
-    promised: list[Any]  # the assumptions under which the user's own code was traced
+    assumed_by_dynamo: list[Any]  # the facts under which the user's own code was traced
     generates_code: bool
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
+    """A fact that the padded code rests on, though eager code may run without it."""
+
     fact: Any
     node: Node
+    assumed_by_torch: bool = False  # in autograd or a decomposition, after the user's code had run
 
 
 def is_dynamic(size: Any) -> bool:
@@ -67,15 +75,16 @@ def data_of(value: Any) -> Any:
 class Context:
     node: Node  # that the rule replaces
     device: torch.device
+    operands: list[Padded]
 
-    def __init__(self, options: Options, tracer: joint.Tracer) -> None:
+    def __init__(self, options: Options, tracer: joint.Tracer, equals: dict[Node, Node]) -> None:
         self.options, self.node_of, self.adopt = options, tracer.node_of, tracer.adopt
+        self.first_equal_node = equals
         self.counts = Counts()
+        self.checks = Checks(self.counts)
         self.claims: list[Claim] = []
-        self.equal_nodes: dict[Node, Node] = {}  # the first node that computes the same value
-        self.assumed_sizes: set[Node] = set()  # their shape is fixed only by an assumption
-        self.nearby: dict[Any, Layout] = {}  # by length: the layouts of this node's arguments
-        self.known: dict[Any, Layout] = {}  # by length: the first layout in the graph
+        self.sized_by_assumption: set[Node] = set()  # fixed in shape only because tracing said so
+        self.first_layouts: dict[Any, Layout] = {}  # by length
         self._made: dict[Hashable, Any] = {}
 
     @property
@@ -96,13 +105,13 @@ class Context:
         if not joint.is_backward(self.node):
             aot.forbid_recomputing(self.node_of(selection))
 
-    def plainly(self, *args: Any, **options: Any) -> Any:
-        """The operator itself, on the padded data."""
+    def on_data(self, *args: Any, **options: Any) -> Any:
+        """The operator itself, on the padded data. It returns bare tensors."""
         if any(map(is_dynamic, joint.leaves([data_of(args), options]))):
             self.refuse("has no rule for an argument that depends on data")
         return self.op(*data_of(args), **{name: data_of(each) for name, each in options.items()})
 
-    def refuse(self, problem: str) -> Any:
+    def refuse(self, problem: str) -> NoReturn:
         raise Refusal(f"{self.name()} {problem}", USE_PACK)
 
     def name(self) -> str:
@@ -121,21 +130,27 @@ class Context:
             return traced
         return self.counts.evaluate(self.counts.translate(traced))
 
+    def new_count(self, value: Tensor, most: Any = None) -> Any:
+        return self.counts.new(value, self.node, most)
+
     def tensor(self, formula: Any) -> Tensor:
         value = self.counts.evaluate(sympy.sympify(formula))
         return value if isinstance(value, Tensor) else torch.full((), value, device=self.device)
 
     def require(self, fact: Any, message: str, rows: Node | None = None) -> None:
-        """Asserts what eager code would raise an error for. But a size in backward, or that of
-        `rows`, may be a mere consequence of what tracing assumed, and must not prove it."""
-        if joint.is_backward(self.node) or rows in self.assumed_sizes:
-            self.counts.check(fact, message)
-        else:
-            self.counts.require(fact, message)
+        """For what the operator raises an error for in eager code. That may prove a claim, unless
+        it could be a mere consequence of what tracing assumed."""
+        called = joint.called_as(self.node).strip("_")
+        if joint.is_backward(self.node) or rows in self.sized_by_assumption:
+            self.checks.confirm(fact, message)
+        elif called in (self.name().strip("_"), "getitem", "setitem"):
+            self.checks.require(fact, message)
+        else:  # a step of another function, which in eager code may take another way
+            self.claims.append(Claim(fact, self.node))
 
     def claim_equal(self, a: Any, b: Any) -> None:
         if sympy.expand(a - b) != 0:
-            self.claims.append(Claim(sympy.Eq(a, b), self.node))
+            self.claims.append(Claim(sympy.Eq(a, b), self.node, joint.is_backward(self.node)))
 
     def bind(self, traced: Any, formula: Any) -> None:
         """Says what a size or number of the result is."""
@@ -150,7 +165,7 @@ class Context:
     def packed(self, length: Any, slots: Any) -> Layout:
         def make() -> Layout:
             iota = torch.arange(slots, device=self.device)
-            return Layout(iota < self.counts.evaluate(length), length, is_packed=True)
+            return Layout("packed", iota < self.counts.evaluate(length), length, is_packed=True)
 
         return self.once(("packed", length, symbols.expression(slots), self.device), make)
 
@@ -159,16 +174,27 @@ class Context:
         size = x.data.shape[dim]
         return x.layouts[dim] or self.packed(symbols.expression(size), size)
 
-    def layout_for(self, traced: Any) -> Layout | None:
-        """For a traced size. None if it does not depend on data."""
+    def new_layout(self, traced: Any) -> Layout | None:
+        """For a dimension that a rule makes from its size alone, and then fills by position. Any
+        layout of that length is right, and one in use saves a move. None for a fixed size."""
         if not is_dynamic(traced):
             return None
         length = self.counts.translate(traced)
-        found = self.nearby.get(length) or self.known.get(length)
-        return found or self.packed(length, self.counts.slots_for(length))
+        in_use = [
+            *(x for each in self.operands for x in each.layouts),
+            self.first_layouts.get(length),
+        ]
+        if found := next((each for each in in_use if each and each.length == length), None):
+            return found
+        most = Knowledge(self.counts, set()).most(length)
+        if most is None:
+            raise Refusal("a size here depends on data and has no upper bound", USE_PACK)
+        return self.packed(
+            length, max(int(most), 1) if most.is_Integer else self.counts.evaluate(most)
+        )
 
-    def shape_for(self, traced: Sequence[Any]) -> tuple[list[Any], list[Layout | None]]:
-        layouts = [self.layout_for(size) for size in traced]
+    def new_shape(self, traced: Sequence[Any]) -> tuple[list[Any], list[Layout | None]]:
+        layouts = [self.new_layout(size) for size in traced]
         pairs = zip(layouts, traced, strict=True)
         return [layout.slots if layout else self.number(size) for layout, size in pairs], layouts
 
@@ -189,12 +215,12 @@ class Context:
 
         def make() -> Layout:
             sizes = [own.slots if own else each for own, each in zip(layouts, merged, strict=True)]
-            valid: Any = Padded(torch.empty([1] * len(sizes), device=self.device), layouts).valid()
+            valid: Any = valid_slots(layouts)
             length = sympy.Mul(
                 *(each.length if isinstance(each, Layout) else each for each in keys)
             )
             is_packed = layouts[0] is not None and layouts[0].is_packed and not any(layouts[1:])
-            return Layout(valid.expand(sizes).reshape(-1), length, is_packed)
+            return Layout("product", valid.expand(sizes).reshape(-1), length, is_packed)
 
         return self.once(("product", *keys), make)
 
@@ -208,6 +234,11 @@ class Context:
                 slots = self.once(("move", own, target), lambda: own.slots_of(target.positions))
                 return x.with_layout(dim, target, x.data.index_select(dim, slots))
         return x.with_layout(dim, target)
+
+    def compacted(self, x: Padded, dim: int) -> Padded:
+        """`x` with all padding of `dim` after its elements."""
+        own = x.layouts[dim]
+        return self.moved(x, dim, self.packed(own.length, own.slots)) if own else x
 
     def broadcast_to(
         self, x: Padded, layouts: Sequence[Layout | None], sizes: Sequence[Any]

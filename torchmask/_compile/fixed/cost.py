@@ -1,18 +1,22 @@
 """Whether padding is worth it. It does all the work that a full mask would, even for an empty one.
 
 The figures are rough nanoseconds on one CPU core. They are held against what stock PyTorch spends
-on the selections themselves when nearly nothing is kept, which is its best case.
+on the selections themselves when nearly nothing is kept, which is its best case. Sizes stay symbolic,
+so the graph is guarded on the comparison, and is weighed again where the answer changes.
 """
 
-import math
-from collections.abc import Iterable
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchmask._compat import joint, symbols
+from torchmask._compile.graph import is_foreign
 
 _CHEAP = 0.03  # for each element of a fused operator
 _FOR_EACH_ELEMENT = {
@@ -27,6 +31,7 @@ _FOR_EACH_ELEMENT = {
     ),
     "sort": 80.0,
 }
+_SHORT_ROW = 8
 _ON_SHORT_ROWS = 5  # times as much, since they do not fill a vector
 _FOR_EACH_PRODUCT = 0.05
 _OPAQUE = 50.0  # for each element of an operator that nothing here knows
@@ -37,75 +42,80 @@ _FOR_EACH_WRITTEN_ELEMENT = 0.25  # of a scatter's result, which stock PyTorch w
 _GPU_SPEEDUP = 100
 _GPU_STALL = 200_000.0
 
-
-def _numel(node: Any) -> int:
-    tensors = (each for each in joint.leaves(node.meta.get("val")) if isinstance(each, Tensor))
-    return max((math.prod(map(symbols.hint, each.shape)) for each in tensors), default=0)
+Cost = tuple[Any, float]  # a number of elements, which may be symbolic, and the time for each
 
 
-def _has_short_rows(node: Node) -> bool:
-    value = node.meta.get("val")
-    is_matrix = isinstance(value, Tensor) and value.is_cpu and value.dim() > 1
-    return is_matrix and 1 < symbols.hint(value.shape[-1]) < 8  # type: ignore[union-attr]
+def _tensors(*nodes: Node) -> list[Tensor]:
+    values = joint.leaves([node.meta.get("val") for node in nodes])
+    return [each for each in values if isinstance(each, Tensor) and not symbols.counts_in(each)]
 
 
-def _work(node: Node) -> float:
+def _numel(*nodes: Node) -> Any:
+    """Of the largest tensor among their results."""
+    sizes = {symbols.expression(each.numel()): each.numel() for each in _tensors(*nodes)}
+    return functools.reduce(torch.sym_max, sizes.values()) if sizes else 0
+
+
+def _total(costs: Iterable[Cost]) -> Any:
+    """In whole picoseconds, since a guard takes integers best."""
+    times, sizes = Counter[Any](), {}
+    for elements, each in costs:
+        sizes[symbols.expression(elements)] = elements
+        times[symbols.expression(elements)] += round(each * 1000)
+    return sum(sizes[key] * time for key, time in times.items())
+
+
+def _work(node: Node, is_short: Callable[[Any], bool]) -> Cost:
     op: Any = node.target
     if not hasattr(op, "tags") or op.is_view:
-        return 0
-    name = op.__name__.split(".")[0]
+        return 0, 0
+    name, value = op.__name__.split(".")[0], node.meta.get("val")
     operands = [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), Tensor)]
     if name in ("mm", "bmm", "addmm", "baddbmm"):
-        return _numel(node) * symbols.hint(operands[-1].meta["val"].shape[-2]) * _FOR_EACH_PRODUCT
+        return _numel(node) * operands[-1].meta["val"].shape[-2], _FOR_EACH_PRODUCT
     if name.startswith("convolution"):
-        weight = operands[2 if "backward" in name else 1]
-        images = max(_numel(node), _numel(operands[0]))
-        return (
-            images
-            * _numel(weight)
-            / symbols.hint(min(weight.meta["val"].shape[:2], key=symbols.hint))
-            * _FOR_EACH_PRODUCT
-        )
+        weight = operands[2 if "backward" in name else 1].meta["val"]
+        products = weight.numel() // torch.sym_min(*weight.shape[:2])
+        return _numel(node, operands[0]) * products, _FOR_EACH_PRODUCT
     if name == "pow" and node.args[1] in (2, 3, 0.5, 1):
         name = "mul"
-    is_gather = name in ("index", "gather", "embedding")
-    elements = _numel(node) if is_gather else max([_numel(node), *map(_numel, operands)])
-    is_cheap = torch.Tag.pointwise in op.tags or op.namespace in ("aten", "prims", "torchmask")
-    each = _FOR_EACH_ELEMENT.get(name, _CHEAP if is_cheap else _OPAQUE)
-    return elements * each * (_ON_SHORT_ROWS if _has_short_rows(node) else 1)
+    is_gather, is_pointwise = (
+        name in ("index", "gather", "embedding"),
+        torch.Tag.pointwise in op.tags,
+    )
+    elements = _numel(node) if is_gather or is_pointwise else _numel(node, *operands)
+    each = _FOR_EACH_ELEMENT.get(name, _OPAQUE if is_foreign(op) and not is_pointwise else _CHEAP)
+    if isinstance(value, Tensor) and value.is_cpu and value.dim() > 1:
+        width = value.shape[-1]
+        each *= _ON_SHORT_ROWS if symbols.expression(width) != 1 and is_short(width) else 1
+    return elements, each
 
 
-def _spared(node: Node, on_gpu: bool) -> float:
+def _spared(node: Node, on_gpu: bool) -> Iterable[Cost]:
     """What stock PyTorch spends on a node of the original graph, whatever the mask."""
-    masks = [
-        each
-        for each in node.all_input_nodes
-        if getattr(each.meta.get("val"), "dtype", None) == torch.bool
-    ]
+    operands = node.all_input_nodes
+    masks = [each for each in operands if getattr(each.meta.get("val"), "dtype", 0) == torch.bool]
     name = getattr(node.target, "__name__", "").split(".")[0]
-    selects = name == "nonzero" or (masks and name in ("index", "index_put", "masked_select"))
-    if selects and on_gpu:
-        return _GPU_STALL * _GPU_SPEEDUP
-    spared = 0.0
-    if selects:
-        spared += max(map(_numel, masks or node.all_input_nodes)) * _FOR_EACH_MASK_ELEMENT
-        spared += _GRAPH_BREAK / (4 if joint.is_backward(node) else 1)
-    if name in ("index_put", "masked_scatter") and not symbols.counts_in(node.meta["val"]):
-        spared += _numel(node) * _FOR_EACH_WRITTEN_ELEMENT
-    return spared
+    if name == "nonzero" or (masks and name in ("index", "index_put", "masked_select")):
+        if on_gpu:
+            yield 1, _GPU_STALL * _GPU_SPEEDUP
+            return
+        yield _numel(*(masks or operands)), _FOR_EACH_MASK_ELEMENT
+        yield 1, _GRAPH_BREAK / (4 if joint.is_backward(node) else 1)
+    if name in ("index_put", "masked_scatter"):
+        yield _numel(node), _FOR_EACH_WRITTEN_ELEMENT
 
 
-def is_worth_it(original: Iterable[Node], padded: Iterable[Node], on_gpu: bool) -> bool:
-    padded = list(padded)
+def is_worth_it(original: list[Node], padded: list[Node]) -> bool:
+    on_gpu = any(each.is_cuda for each in _tensors(*padded))
+    budget = _total([(1, _GRAPH_BREAK), *(x for node in original for x in _spared(node, on_gpu))])
+    costs = [_work(x, lambda width: not statically_known_true(width >= _SHORT_ROW)) for x in padded]
     if on_gpu:  # there, fused work costs no more than reading the source of the selection
-        largest = max(
-            (
-                _numel(each)
-                for node in original
-                for each in node.all_input_nodes
-                if not symbols.counts_in(each.meta.get("val"))
-            ),
-            default=0,
-        )
-        padded = [node for node in padded if _work(node) > 2 * largest]
-    return sum(map(_work, padded)) <= sum(_spared(node, on_gpu) for node in original) + _GRAPH_BREAK
+        reading = _total([(_numel(*(x for node in original for x in node.all_input_nodes)), 2)])
+        costs = [x for x in costs if not symbols.holds_from_now_on(_total([x]) <= reading)]
+    elif symbols.hint(_total(costs)) > symbols.hint(budget):
+        # Only now does it matter whether a symbolic width is short, which takes a guard.
+        costs = [
+            _work(x, lambda width: symbols.holds_from_now_on(width < _SHORT_ROW)) for x in padded
+        ]
+    return symbols.holds_from_now_on(_total(costs) <= budget)

@@ -1,12 +1,10 @@
-"""The counts of a graph: their values on the device, and what is known and claimed of them.
+"""The counts of a joint graph, and how a formula over them is computed on the device.
 
-Each mask has one symbol of its own, whatever torch's ShapeEnv has made of its count. A claim is
-something that tracing took for granted. It is proved from what eager code requires anyway, or
-asserted on the device, or the reason to refuse the selection.
+Each mask has one symbol of our own. torch's ShapeEnv may have taken two counts to be equal, or one
+to be a constant, and our symbols stay apart so that such an assumption can be checked.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +12,10 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from torchmask._compat import dynamo, symbols
+from torchmask._compat import symbols
 from torchmask._compile.notes import USE_PACK, Refusal
-
-_MOST_TRIALS = 500
-_PIECEWISE_LINEAR = {"Equality", "LessThan", "Add", "Mul", "Min", "Max", "FloorDiv"}
 
 
 def _extreme(on_tensors: Any, clamp: str, on_sizes: Any) -> Callable[[Any, Any], Any]:
@@ -67,41 +63,29 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _holds_for_every_value(fact: Any, ranges: dict[Any, tuple[Any, Any]]) -> bool:
-    """Two formulas for the length of a slice. Past their constants, both repeat a pattern."""
-    functions = {type(each).__name__ for each in sympy.preorder_traversal(fact) if each.args}
-    limit = 4 * math.prod(abs(int(each)) + 1 for each in fact.atoms(sympy.Integer))
-    is_linear = functions <= _PIECEWISE_LINEAR and all(
-        sum(not factor.is_Integer for factor in each.args) == 1 for each in fact.atoms(sympy.Mul)
-    )
-    if len(fact.free_symbols) != 1 or not is_linear or limit > _MOST_TRIALS:
-        return False
-    (symbol,) = fact.free_symbols
-    lowest = ranges[symbol][0]
-    return lowest is not None and all(
-        fact.xreplace({symbol: sympy.Integer(lowest + n)}) is sympy.true for n in range(limit)
-    )
-
-
 class Counts:
     def __init__(self) -> None:
-        self.sizes: dict[Any, Any] = {}  # the graph's own symbolic inputs
-        self.values: dict[Any, Tensor] = {}  # of our symbols, as 0-dim tensors
-        self.most: dict[Any, Any] = {}  # of our symbols, where known
-        self.meanings: dict[Any, Any] = {}  # of the ShapeEnv's symbols, in ours
-        self.required: set[Any] = set()
-        self._least: dict[Any, int] = {}
-        self._least_for_torch: dict[Any, int] = {}
+        self.sizes: dict[Any, Any] = {}  # the graph's own symbolic inputs, by their symbols
+        self.meanings: dict[Any, Any] = {}  # the ShapeEnv's symbols, as formulas in ours
+        # By our symbols:
+        self.values: dict[Any, Tensor] = {}  # a 0-dim tensor
+        self.origins: dict[Any, Node] = {}  # the node whose rule made it
+        self.most: dict[Any, Any] = {}  # a count's upper bound; a number from item() has none
 
-    def new(self, value: Tensor, most: Any = None) -> Any:
-        """A symbol for a number on the device. Only a count has an upper bound."""
+    def new(self, value: Tensor, origin: Node, most: Any = None) -> Any:
+        """A symbol for a number on the device."""
         kind = {"real": True} if value.is_floating_point() else {"integer": True}
         kind |= {} if most is None else {"nonnegative": True}
         symbol = sympy.Symbol(f"count{len(self.values)}", **kind)
-        self.values[symbol] = value
+        self.values[symbol], self.origins[symbol] = value, origin
         if most is not None:
             self.most[symbol] = most
         return symbol
+
+    def last_origin(self, formula: Any) -> Node | None:
+        """The node after which `formula` can be computed. None if it has no count."""
+        own = formula.free_symbols & set(self.origins)
+        return max((self.origins[each] for each in own), default=None)
 
     def translate(self, traced: Any) -> Any:
         """A traced size, number or condition, in our symbols."""
@@ -132,69 +116,3 @@ class Counts:
         ):
             operands = [each.double() if isinstance(each, Tensor) else each for each in operands]
         return functools.reduce(_FOLDS[name], operands)
-
-    def slots_for(self, length: Any) -> Any:
-        """The most that `length` can be."""
-        own = length.free_symbols & set(self.values)
-        if own <= set(self.most):
-            most = {each: symbols.expression(self.most[each]) for each in own}
-            terms = sympy.Add.make_args(sympy.expand(length))
-            if length.is_polynomial(*own) and all(x.is_nonnegative or x.is_number for x in terms):
-                return self.evaluate(length.xreplace(most))
-        bound = symbols.value_range(length, self._ranges({}))[1]
-        if not bound.is_Integer:
-            raise Refusal("a size here depends on data and has no upper bound", USE_PACK)
-        return max(int(bound), 1)
-
-    def check(self, fact: Any, message: str) -> None:
-        if not self.proves(fact):
-            holds = self.evaluate(fact)
-            if not isinstance(holds, Tensor):
-                raise Refusal(f"this always fails: {message}", "")
-            dynamo.assert_on_device(holds, f"torchmask: {message}")
-
-    def require(self, fact: Any, message: str) -> None:
-        """Asserts what eager code would raise an error for. It may then prove a claim."""
-        self.check(fact, message)
-        self.required.add(fact.canonical if fact.is_Relational else fact)
-        if isinstance(fact, sympy.GreaterThan) and fact.lhs in self.values and fact.rhs.is_Integer:
-            self._least[fact.lhs] = max(self._least.get(fact.lhs, 0), int(fact.rhs))
-
-    def tolerate_nothing_in(self, length: Any) -> None:
-        """For a rule that is right on an empty selection, though torch's tracing rules one out."""
-        self._least_for_torch |= dict.fromkeys(length.free_symbols & set(self.most), 1)
-
-    def proves(self, fact: Any, is_torchs: bool = False) -> bool:
-        """`is_torchs` says that the claim arose inside torch, after the user's code had run."""
-        if fact is sympy.true or (fact.is_Relational and fact.canonical in self.required):
-            return True
-        if isinstance(fact, sympy.And):
-            return all(self.proves(each, is_torchs) for each in fact.args)
-        if fact is sympy.false or any(not each.is_integer for each in fact.free_symbols):
-            return False
-        equal = {
-            x.lhs: x.rhs for x in self.required if isinstance(x, sympy.Eq) and x.lhs in self.values
-        }
-        if equal and fact.xreplace(equal) is sympy.true:
-            return True
-        ranges = self._ranges(self._least_for_torch if is_torchs else {})
-        if symbols.value_range(fact, ranges)[0] is sympy.true:
-            return True
-        if isinstance(fact, sympy.LessThan) and fact.lhs in self.most:
-            return bool(
-                (fact.rhs - symbols.expression(self.most[fact.lhs])).expand().is_nonnegative
-            )
-        return _holds_for_every_value(fact, ranges)
-
-    def _ranges(self, least: dict[Any, int]) -> dict[Any, tuple[Any, Any]]:
-        ranges: dict[Any, tuple[Any, Any]] = dict.fromkeys(self.sizes, (1, None))
-        for symbol in self.values:
-            most = self.most.get(symbol)
-            lowest = max(self._least.get(symbol, 0), least.get(symbol, 0))
-            if symbol.is_integer:
-                highest = max(most, lowest) if isinstance(most, int) else None
-                ranges[symbol] = (
-                    lowest if symbol in self.most else self._least.get(symbol),
-                    highest,
-                )
-        return ranges

@@ -1,25 +1,29 @@
 """A selection of fixed shape: a padded tensor, and for each padded dimension its valid slots."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from torchmask._compat import symbols
 from torchmask._ops.select import mask_indices
+
+Kind = Literal["mask", "packed", "window", "joined", "flipped", "product"]
 
 
 class Layout:
     """The slots of one dimension. The valid ones, in order, are its elements.
 
-    `length` is their number, as a sympy expression. In a packed layout they come first.
+    `length` is their number, as a sympy expression. In a packed layout they come first. `kind` says
+    how the layout came about, so that the tests can show each rule every kind.
     """
 
-    def __init__(self, valid: Tensor, length: Any, is_packed: bool = False) -> None:
-        self.valid, self.length, self.is_packed = valid, length, is_packed
+    def __init__(self, kind: Kind, valid: Tensor, length: Any, is_packed: bool = False) -> None:
+        self.kind, self.valid, self.length, self.is_packed = kind, valid, length, is_packed
         self.slots = valid.shape[0]
 
     def iota(self) -> Tensor:
@@ -55,6 +59,16 @@ class Padded:
         return cls(data, [None] * data.dim())
 
     @property
+    def extents(self) -> list[Any]:
+        """For each dimension its layout, or its size if it is not padded."""
+        return [own or size for own, size in zip(self.layouts, self.data.shape, strict=True)]
+
+    @property
+    def lengths(self) -> list[Any]:
+        """The shape that eager code sees, as formulas."""
+        return [x.length if isinstance(x, Layout) else symbols.expression(x) for x in self.extents]
+
+    @property
     def ndim(self) -> int:
         return self.data.dim()
 
@@ -65,12 +79,7 @@ class Padded:
 
     def valid(self, dims: Iterable[int] | None = None) -> Tensor | None:
         """A mask that broadcasts to `data`, or None if none of `dims` is padded."""
-        found = None
-        for dim in range(self.ndim) if dims is None else dims:
-            if layout := self.layouts[dim]:
-                own = along(layout.valid, dim, self.ndim)
-                found = own if found is None else found & own
-        return found
+        return valid_slots(self.layouts, dims)
 
     def filled(self, value: Any, dims: Iterable[int] | None = None) -> Tensor:
         valid = self.valid(dims)
@@ -83,6 +92,15 @@ class Padded:
         layouts = list(self.layouts)
         layouts[dim] = layout
         return Padded(self.data if data is None else data, layouts)
+
+
+def valid_slots(layouts: Sequence[Any], dims: Iterable[int] | None = None) -> Tensor | None:
+    found = None
+    for dim in range(len(layouts)) if dims is None else dims:
+        if layout := layouts[dim]:
+            own = along(layout.valid, dim, len(layouts))
+            found = own if found is None else found & own
+    return found
 
 
 def along(vector: Tensor, dim: int, ndim: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The rules, a file for each class of operator. docs/compile.md says how to add one."""
+"""The rules, a file for each class of operator. docs/compiler.md says how to add one."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from torchmask._compat import joint, symbols
-from torchmask._compile.fixed.context import RULES, Context, Options, Rule, is_dynamic
+from torchmask._compile.fixed.context import RULES, Context, Options, Result, Rule, is_dynamic
 from torchmask._compile.fixed.layout import Padded
 from torchmask._compile.fixed.rules import (  # noqa: F401  (they fill the table)
     contractions,
@@ -60,25 +60,28 @@ def describe(source: Node, options: Options) -> str:
     return "a selection is padded" if options.capacity is None else "a selection is packed"
 
 
-def _has_no_slots(operand: Any) -> bool:
-    """The rules read slot 0 in place of one that does not exist."""
-    return isinstance(operand, Padded) and symbols.expression(operand.data.numel()) == 0
+def _on_whole_tensors(cx: Context, *args: Any, **options: Any) -> Result:
+    """For any operator, where only a stride had a count in it."""
+    result = cx.on_data(*args, **options)
+    if isinstance(result, (list, tuple)):
+        return [None if each is None else Padded.whole(each) for each in result]
+    return None if result is None else Padded.whole(result)
 
 
-def rule_for(cx: Context, args: Any) -> Rule:
-    op = cx.op
-    operands = joint.leaves(args)
-    is_whole = not any(any(x.layouts) if isinstance(x, Padded) else is_dynamic(x) for x in operands)
-    packet = getattr(op, "overloadpacket", None)
-    if packet is not torch.ops.aten.cat and any(map(_has_no_slots, operands)):
+def rule_for(cx: Context) -> Rule:
+    op, packet = cx.op, getattr(cx.op, "overloadpacket", None)
+    # The rules read slot 0 in place of one that does not exist.
+    has_no_slots = any(symbols.expression(each.data.numel()) == 0 for each in cx.operands)
+    if has_no_slots and packet is not torch.ops.aten.cat:
         cx.refuse("has no rule for an empty tensor")
-    found = RULES.get(op) or RULES.get(packet) or RULES.get(str(packet))
-    if found:
+    if found := RULES.get(op) or RULES.get(packet) or RULES.get(str(packet)):
         return found
     if torch.Tag.pointwise in getattr(op, "tags", ()):
         return pointwise.pointwise
-    if (
-        is_whole and hasattr(op, "tags") and not is_source(cx.node)
-    ):  # only a stride had a count in it
-        return Context.plainly
-    return cx.refuse("has no rule for a selection")
+    traced = [each.shape for each in joint.leaves(cx.result) if isinstance(each, torch.Tensor)]
+    is_padded = any(any(x.layouts) for x in cx.operands) or symbols.counts_in(
+        list(map(list, traced))
+    )
+    if is_padded or not hasattr(op, "tags") or is_source(cx.node):
+        cx.refuse("has no rule for a selection")
+    return _on_whole_tensors

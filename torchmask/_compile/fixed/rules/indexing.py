@@ -3,14 +3,19 @@ spare row. An index into a padded dimension is a position, and is turned into a 
 
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
-from torchmask._compat import dynamo, joint, symbols
+from torchmask._compat import joint
+from torchmask._compile.checks import check
 from torchmask._compile.fixed.context import Context, is_one, rule
-from torchmask._compile.fixed.layout import Layout, Padded, along
-from torchmask._compile.fixed.rules.sources import coordinates, in_place_layout, selected
+from torchmask._compile.fixed.layout import Layout, Padded, along, valid_slots
+from torchmask._compile.fixed.rules.sources import (
+    coordinates,
+    in_place_layout,
+    require_rows,
+    selected,
+)
 
 aten = torch.ops.aten
 Indices = list[Any]  # of Padded or None
@@ -28,9 +33,11 @@ def _slots(cx: Context, x: Padded, dim: int, index: Padded, may_be_negative: boo
     positions = (
         torch.where(positions < 0, positions + count, positions) if may_be_negative else positions
     )
-    if "unsafe" not in cx.op.__name__ and not joint.is_backward(cx.node):
-        inside = Padded((positions >= 0) & (positions < count), index.layouts).filled(True)
-        dynamo.assert_on_device(inside.all(), "torchmask: an index is out of range for a selection")
+    # An unchecked operator is checked too: its indices are in range only if something is selected.
+    is_masked = cx.op.overloadpacket in (joint.MASKED_INDEX, joint.MASKED_PUT)
+    if not (is_masked or joint.is_backward(cx.node)):
+        is_inside = (positions >= 0) & (positions < count)
+        check(is_inside, "an index is out of range for a selection", when=index.valid())
     return layout.slots_of(positions)
 
 
@@ -90,9 +97,7 @@ def _put_by_mask(
         values = Padded(values.data[0], values.layouts[1:])
     own = dim - flat.ndim
     if values.ndim >= -own and values.layouts[own] is None and not is_one(values.data.shape[own]):
-        rows = symbols.expression(values.data.shape[own])
-        message = "a mask selects another number of rows than is assigned"
-        cx.require(sympy.Eq(layout.length, rows), message, cx.argument(2))
+        require_rows(cx, layout.length, values.lengths[own], "exact")
     target = flat.with_layout(dim, layout)
     new = cx.broadcast_to(values, target.layouts, flat.data.shape).data.to(flat.data.device)
     return torch.where(
@@ -126,7 +131,7 @@ def _index_put(
     all_layouts, start = _indexed_dims(x, indices, layouts, x.layouts)
     all_sizes = _indexed_dims(x, indices, list(shape), list(x.data.shape))[0]
     new = cx.broadcast_to(values, all_layouts, all_sizes).data
-    valid = Padded(torch.empty([1] * len(shape), device=cx.device), layouts).valid()
+    valid = valid_slots(layouts)
     if valid is None:
         return Padded(cx.op(x.data, slots, new, accumulate), x.layouts)
     if accumulate:
@@ -155,7 +160,7 @@ def _masked_put(cx: Context, x: Padded, mask: Padded, indices: Indices, values: 
     indices, layouts = cx.aligned(indices)
     layouts = _indexed_dims(x, indices, layouts, x.layouts)[0]
     mask, values = (cx.broadcast_to(each, layouts, ()) for each in (mask, values))
-    valid = Padded(torch.empty([1] * len(layouts), device=cx.device), layouts).valid()
+    valid = valid_slots(layouts)
     keep = mask.data if valid is None else mask.data & valid
     return Padded(cx.op(x.data, keep, _all_slots(cx, x, indices), values.data), x.layouts)
 
@@ -194,10 +199,10 @@ def _scatter(
         x, index = _beside(cx, dim, x, index)
     slots, valid = _slots(cx, x, dim, index, may_be_negative=False), index.valid([dim])
     if valid is None:
-        return Padded(cx.plainly(x, dim, slots, values, *args, **options), x.layouts)
+        return Padded(cx.on_data(x, dim, slots, values, *args, **options), x.layouts)
     size = x.data.shape[dim]
     slots = torch.where(valid, slots + (slots >= size), size)
-    written = cx.plainly(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
+    written = cx.on_data(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
     return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
 
 
@@ -210,7 +215,7 @@ def _index_reduce(
     index, values = cx.moved(index, 0, layout), cx.moved(values, dim, layout)
     slots, size = _slots(cx, x, dim, index, may_be_negative=False), x.data.shape[dim]
     slots = torch.where(layout.valid, slots + (slots >= size), size)
-    written = cx.plainly(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
+    written = cx.on_data(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
     return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
 
 
@@ -222,4 +227,4 @@ def _search(cx: Context, first: Padded, second: Padded, **options: Any) -> Padde
     if edges.ndim > 1:
         edges, values = _beside(cx, -1, edges, values)
     operands = (edges, values) if cx.op is aten.searchsorted.Tensor else (values, edges)
-    return Padded(cx.plainly(*operands, **options), values.layouts)
+    return Padded(cx.on_data(*operands, **options), values.layouts)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchmask._compat import joint
-from torchmask._compile.fixed.context import Context, data_of, is_dynamic, rule
-from torchmask._compile.fixed.layout import Padded, widened
+from torchmask._compile.fixed.context import Context, Result, data_of, is_dynamic, rule
+from torchmask._compile.fixed.layout import Padded, valid_slots, widened
 from torchmask._compile.notes import Refusal
 from torchmask._library import ops
 
@@ -18,27 +18,31 @@ _DIVISIONS = (aten.div, aten.remainder, aten.fmod, aten.floor_divide, prims.div)
 @rule(aten.floor_divide, aten.copy.default, joint.CONVERT, prims.convert_element_type, prims.fma)
 @rule(prims.div, aten.fill, aten.complex, aten.polar, aten.masked_fill)
 @rule(ops.where, ops.masked_fill, ops.bool_add, ops.bool_mul, ops.bool_not)
-def pointwise(cx: Context, *args: Any, **options: Any) -> Padded:
+def pointwise(cx: Context, *args: Any, **options: Any) -> Result:
     _check_randomness(cx)
-    op = cx.op
-    operands, layouts = cx.aligned(args)
-    is_integral = (
-        not (cx.result.is_floating_point() or cx.result.is_complex())
-        if isinstance(cx.result, Tensor)
-        else False
-    )
-    if op.overloadpacket in _DIVISIONS and is_integral and isinstance(operands[1], Padded):
-        operands[1] = operands[1].filled(1)
+    if any(is_dynamic(each) or isinstance(each, Padded) for each in options.values()):
+        cx.refuse("has no rule for an option that depends on data")
+    op, (operands, layouts) = cx.op, cx.aligned(args)
     operands = data_of(operands)
     if any(map(is_dynamic, operands)):
         op = op.overloadpacket  # to find the overload for a tensor
         operands = [widened(x) if isinstance(x, Tensor) else cx.number(x) for x in operands]
-    if any(map(is_dynamic, options.values())):
-        cx.refuse("has no rule for an option that depends on data")
-    result = op(*operands, **options)
+    valid, divisor = valid_slots(layouts), operands[-1]
+    if valid is not None and _divides_integers(cx) and not (type(divisor) is int and divisor > 0):
+        # Also a divisor that is not padded: it may be 0 where nothing is selected.
+        op, operands[-1] = cx.op.overloadpacket, torch.where(valid, divisor, 1)
+    return _each_with(layouts, op(*operands, **options))
+
+
+def _each_with(layouts: list[Any], result: Any) -> Result:
     if isinstance(result, Tensor):
         return Padded(result, layouts)
-    return [Padded(each, layouts) for each in result]  # type: ignore[return-value]
+    return [Padded(each, layouts) for each in result]
+
+
+def _divides_integers(cx: Context) -> bool:
+    is_division = cx.op.overloadpacket in _DIVISIONS
+    return is_division and not (cx.result.is_floating_point() or cx.result.is_complex())
 
 
 def _check_randomness(cx: Context) -> None:
@@ -51,15 +55,20 @@ def _check_randomness(cx: Context) -> None:
 
 @rule(aten.rand_like, aten.randn_like, aten.randint_like, aten.bernoulli, aten.native_dropout)
 @rule(aten.uniform, aten.normal_functional, aten.exponential)
-def _random_like(cx: Context, x: Padded, *args: Any, **options: Any) -> Any:
+def _random_like(cx: Context, *args: Any, **options: Any) -> Result:
     _check_randomness(cx)
-    return cx.plainly(x, *args, **options)
+    operands, layouts = cx.aligned(args)
+    # A probability is checked, in padding too.
+    safe = [each.filled(0) if isinstance(each, Padded) else each for each in operands]
+    return _each_with(layouts, cx.on_data(*safe, **options))
 
 
 @rule(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.alias, aten.detach)
 @rule(aten.lift_fresh_copy, aten.view_as_real, aten.view_as_complex, aten.conj_physical)
-def _unchanged(cx: Context, *args: Any, **options: Any) -> Any:
-    return cx.plainly(*args, **options)
+def _in_the_same_slots(cx: Context, x: Padded, *args: Any, **options: Any) -> Padded:
+    """A complex view adds or removes a last dimension, which is never padded."""
+    result = cx.on_data(x, *args, **options)
+    return Padded(result, [*x.layouts, None][: result.dim()])
 
 
 @rule(joint.CHECK_METADATA)
@@ -75,13 +84,13 @@ def _empty(cx: Context, sizes: Any, *args: Any, **options: Any) -> Padded:
 @rule(aten.rand.default, aten.randn.default)
 def _random(cx: Context, sizes: Any, **options: Any) -> Padded:
     _check_randomness(cx)
-    shape, layouts = cx.shape_for(cx.result.shape)
+    shape, layouts = cx.new_shape(cx.result.shape)
     return Padded(cx.op(shape, **options), layouts)
 
 
 @rule(aten.full.default)
 def _full(cx: Context, sizes: Any, value: Any, **options: Any) -> Padded:
-    shape, layouts = cx.shape_for(cx.result.shape)
+    shape, layouts = cx.new_shape(cx.result.shape)
     if is_dynamic(value):
         return Padded(cx.number(value).expand(shape).clone(), layouts)
     return Padded(torch.full(shape, value, dtype=cx.result.dtype, device=cx.result.device), layouts)
@@ -94,6 +103,6 @@ def _scalar_tensor(cx: Context, value: Any, **options: Any) -> Padded:
 
 @rule(prims.iota)
 def _iota(cx: Context, length: Any, *, start: Any, step: Any, **options: Any) -> Padded:
-    layout = cx.layout_for(length)
+    layout = cx.new_layout(length)
     positions = layout.positions if layout else torch.arange(length, device=cx.device)
     return Padded(positions * cx.number(step) + cx.number(start), [layout])

@@ -7,10 +7,9 @@ import sympy
 import torch
 from torch import Tensor
 
-from torchmask._compat import joint, symbols
-from torchmask._compile.fixed.context import Context, rule
+from torchmask._compat import joint
+from torchmask._compile.fixed.context import Context, Result, rule
 from torchmask._compile.fixed.layout import Padded, extreme, widened
-from torchmask._library import has_kernels, ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin")
@@ -24,30 +23,22 @@ def reduced(x: Padded, result: Tensor, dims: list[int]) -> Padded:
 
 
 def _count(cx: Context, x: Padded, dims: list[int]) -> Tensor:
-    return cx.tensor(
-        sympy.Mul(
-            *(
-                x.layouts[d].length if x.layouts[d] else symbols.expression(x.data.shape[d])
-                for d in dims
-            )
-        )
-    )
+    return cx.tensor(sympy.Mul(*(x.lengths[dim] for dim in dims)))
 
 
-def _suits_a_kernel(cx: Context, x: Padded, dims: list[int]) -> bool:
-    """One of ours takes one pass, where a backend that fuses nothing would take several."""
-    served = x.data.is_floating_point() and has_kernels(x.data)
-    return served and not cx.options.generates_code and any(x.layouts[dim] for dim in dims)
+def _allow_empty(cx: Context, x: Padded, dims: list[int]) -> None:
+    for layout in filter(None, (x.layouts[dim] for dim in dims)):
+        cx.checks.allow_empty_selection(layout.length)
 
 
 def require_elements(cx: Context, x: Padded, dims: list[int]) -> None:
     """An extreme of nothing is an error, unless it is only a step of softmax or the like."""
+    if joint.written_as(cx.node) not in _EXTREMES:
+        _allow_empty(cx, x, dims)
+        return
     for layout in filter(None, (x.layouts[dim] for dim in dims)):
-        if joint.written_as(cx.node) in _EXTREMES:
-            for factor in sympy.Mul.make_args(layout.length):
-                cx.require(factor >= 1, f"{cx.name()}(): the mask selects nothing")
-        else:
-            cx.counts.tolerate_nothing_in(layout.length)
+        for factor in sympy.Mul.make_args(layout.length):
+            cx.require(factor >= 1, f"{cx.name()}(): the mask selects nothing")
 
 
 @rule(aten.sum, prims.sum, aten.nansum, aten.any, aten.count_nonzero, aten.prod, aten.all)
@@ -55,6 +46,8 @@ def _accumulate(cx: Context, x: Padded, dim: Any = None, *args: Any, **options: 
     is_product = cx.op.overloadpacket in (aten.prod, aten.all)
     given = () if dim is None and not args and len(cx.node.args) == 1 else (dim, *args)
     dims = [] if dim == [] and cx.op.overloadpacket in (aten.any, aten.all) else x.dims(dim)
+    if cx.op.overloadpacket is aten.prod:  # its backward slices off the last element
+        _allow_empty(cx, x, dims)
     return reduced(x, cx.op(x.filled(int(is_product), dims), *given, **options), dims)
 
 
@@ -69,19 +62,15 @@ def _extreme(cx: Context, x: Padded, *args: Any) -> Padded:
 @rule(aten.max.dim, aten.min.dim, aten.argmax, aten.argmin)
 def _position_of_extreme(
     cx: Context, x: Padded, dim: int | None = None, keepdim: bool = False
-) -> Any:
+) -> Result:
     dims = x.dims(dim)
     require_elements(cx, x, dims)
-    if "arg" in cx.op.__name__ and _suits_a_kernel(cx, x, dims):
-        kernel = ops.masked_argmin if "min" in cx.op.__name__ else ops.masked_argmax
-        found = kernel.default(x.data, x.valid(dims), dims, keepdim, empty=0)
-    else:
-        neutral = extreme(x.data.dtype, highest="min" in cx.op.__name__)
-        found = cx.op(x.filled(neutral, dims), dim, keepdim)
+    neutral = extreme(x.data.dtype, highest="min" in cx.op.__name__)
+    found = cx.op(x.filled(neutral, dims), dim, keepdim)
     slots = found if isinstance(found, Tensor) else found[1]
     if any(x.layouts[each] for each in dims):
         # Padding wins a tie only if all that is kept ties too, and then it gives position 0.
-        layout = cx.product([x.layouts[each] or x.data.shape[each] for each in dims])
+        layout = cx.product([x.extents[each] for each in dims])
         slots = layout.positions[slots.flatten()].view(slots.shape)
     positions = reduced(x, slots, dims)
     return positions if isinstance(found, Tensor) else [reduced(x, found[0], dims), positions]
@@ -97,33 +86,24 @@ def _mean(
     return reduced(x, widened(values).sum(dims, keepdim) / _count(cx, x, dims), dims)
 
 
-@rule(aten.var.correction, aten.var_mean.correction)
-def _variance(
+@rule(aten.var_mean.correction)
+def _variance_and_mean(
     cx: Context, x: Padded, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> Any:
+) -> list[Padded]:
     dims, wide = x.dims(dim), Padded(widened(x.data), x.layouts)
-    # With a larger correction, too few elements give infinity, and `empty` cannot.
-    if cx.op is aten.var.correction and correction in (None, 0, 1) and _suits_a_kernel(cx, x, dims):
-        less = 1 if correction is None else correction
-        own = ops.masked_var.default(x.data, x.valid(dims), dims, keepdim, correction=less)
-        return reduced(x, own, dims)
     count = _count(cx, x, dims)
     mean = wide.filled(0, dims).sum(dims, keepdim=True) / count
     squares = Padded((wide.data - mean).abs().square(), x.layouts).filled(0, dims)
     freedom = (count - (1 if correction is None else correction)).clamp(min=0)
-    variance = reduced(x, squares.sum(dims, keepdim) / freedom, dims)
-    return (
-        variance
-        if cx.op is aten.var.correction
-        else [variance, reduced(x, mean.view(variance.data.shape), dims)]
-    )
+    variance = squares.sum(dims, keepdim) / freedom
+    return [reduced(x, variance, dims), reduced(x, mean.view(variance.shape), dims)]
 
 
-@rule(prims.var)
-def _primitive_variance(
-    cx: Context, x: Padded, dims: Any, correction: Any = 1, **options: Any
-) -> Any:
-    return _variance(cx, x, dims, correction=correction)[0]
+@rule(aten.var.correction, prims.var)
+def _variance(
+    cx: Context, x: Padded, dim: Any = None, correction: Any = None, keepdim: bool = False, **_: Any
+) -> Padded:
+    return _variance_and_mean(cx, x, dim, correction=correction, keepdim=keepdim)[0]
 
 
 @rule(aten.cumsum, aten.cumprod, aten.logcumsumexp)
@@ -134,6 +114,5 @@ def _scan(cx: Context, x: Padded, dim: int, **options: Any) -> Padded:
 
 @rule(aten.cummax, aten.cummin)
 def _running_extreme(cx: Context, x: Padded, dim: int) -> list[Padded]:
-    if own := x.layouts[dim]:
-        x = cx.moved(x, dim, cx.packed(own.length, own.slots))  # padding then comes after all else
+    x = cx.compacted(x, dim)
     return [Padded(each, x.layouts) for each in cx.op(x.data, dim)]

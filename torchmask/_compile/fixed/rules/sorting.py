@@ -15,8 +15,7 @@ aten = torch.ops.aten
 def _sort(
     cx: Context, x: Padded, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> list[Padded]:
-    if own := x.layouts[dim]:
-        x = cx.moved(x, dim, cx.packed(own.length, own.slots))
+    x = cx.compacted(x, dim)
     is_real = x.data.is_floating_point()
     last = math.nan if is_real and not descending else extreme(x.data.dtype, not descending)
     ordered = x.filled(last, x.dims(dim)).sort(dim=dim, descending=descending, stable=True)
@@ -40,11 +39,11 @@ def _topk(
 
 
 @rule(aten.median.default)
-def _median(cx: Context, x: Padded) -> Any:
+def _median(cx: Context, x: Padded) -> Padded:
     if not x.data.is_floating_point():
         cx.refuse("has no rule for integers")
-    layout = cx.product([own or size for own, size in zip(x.layouts, x.data.shape, strict=True)])
+    layout = cx.product(x.extents)
     flat = Padded(x.data.reshape(-1), [layout])
     count = cx.tensor(layout.length)
     middle = flat.filled(math.nan).sort().values[((count - 1) // 2).clamp(min=0).view(1)][0]
-    return torch.where(flat.filled(0).isnan().any(), math.nan, middle)
+    return Padded.whole(torch.where(flat.filled(0).isnan().any(), math.nan, middle))

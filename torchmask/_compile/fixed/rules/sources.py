@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat import dynamo, joint, symbols
+from torchmask._compat import joint, symbols
+from torchmask._compile.checks import check
 from torchmask._compile.fixed import bools
-from torchmask._compile.fixed.context import Context, is_dynamic, rule
+from torchmask._compile.fixed.context import Context, Result, is_dynamic, rule
 from torchmask._compile.fixed.layout import Layout, Padded
 from torchmask._library import ops
 
@@ -21,7 +22,7 @@ def in_place_layout(cx: Context, mask: Padded, origin: Node, shape: Any = None) 
     """The layout whose slots are the positions of `mask`, broadcast to `shape`."""
     shape = mask.data.shape if shape is None else shape
     sizes = tuple(map(symbols.expression, shape))
-    value = cx.equal_nodes[origin]
+    value = cx.first_equal_node[origin]
 
     def make() -> Layout:
         is_set = (
@@ -29,10 +30,8 @@ def in_place_layout(cx: Context, mask: Padded, origin: Node, shape: Any = None) 
         )
         valid = Padded(is_set, mask.layouts).filled(False).expand(shape).reshape(-1)
         traced = () if any(mask.layouts) else sizes
-        count = cx.once(
-            ("count", value, traced), lambda: cx.counts.new(valid.sum(), valid.shape[0])
-        )
-        return Layout(valid, count)
+        count = cx.once(("count", value, traced), lambda: cx.new_count(valid.sum(), valid.shape[0]))
+        return Layout("mask", valid, count)
 
     return cx.once(("mask", value, sizes, tuple(mask.layouts)), make)
 
@@ -46,7 +45,7 @@ def within_capacity(cx: Context, layout: Layout) -> Layout:
         rows = capacity if isinstance(capacity, int) else math.ceil(capacity * layout.slots)
         if isinstance(rows, int) and isinstance(layout.slots, int):
             rows = min(rows, layout.slots)
-        cx.counts.require(
+        cx.checks.require(
             layout.length <= symbols.expression(rows),
             "a mask selects more positions than capacity allows",
         )
@@ -101,17 +100,15 @@ def _spread(cx: Context, mask: Padded, x: Padded, rows: Padded) -> Tensor:
         cx.refuse("has no rule for writing into a selection")
     shape = torch.broadcast_shapes(x.data.shape, mask.data.shape)
     layout = in_place_layout(cx, mask, cx.argument(1), shape)
-    own = cx.product(
-        [each or size for each, size in zip(rows.layouts, rows.data.shape, strict=True)]
-    )
+    own = cx.product(rows.extents)
     cx.require(layout.length <= own.length, "a mask selects more elements than source has")
     flat = rows.data.reshape(-1)
     return (flat if own is layout else flat[own.slots_of(layout.positions)]).view(shape)
 
 
 @rule(aten.masked_scatter, ops.masked_scatter)
-def _masked_scatter(cx: Context, x: Padded, mask: Padded, source: Padded) -> Tensor:
-    return torch.where(mask.data, _spread(cx, mask, x, source), x.data)
+def _masked_scatter(cx: Context, x: Padded, mask: Padded, source: Padded) -> Padded:
+    return Padded.whole(torch.where(mask.data, _spread(cx, mask, x, source), x.data))
 
 
 def _rows_of(cx: Context, x: Padded, mask: Padded) -> tuple[Padded, Layout]:
@@ -121,29 +118,32 @@ def _rows_of(cx: Context, x: Padded, mask: Padded) -> tuple[Padded, Layout]:
 
 
 @rule(ops._pack_dynamic.default)
-def _pack_dynamic(cx: Context, x: Padded, mask: Padded, *args: Any, **options: Any) -> list[Any]:
+def _pack_dynamic(cx: Context, x: Padded, mask: Padded, *args: Any, **options: Any) -> Result:
     rows, layout = _rows_of(cx, x, mask)
-    return [selected(cx, rows, 0, layout), cx.tensor(layout.length)]
+    return [selected(cx, rows, 0, layout), Padded.whole(cx.tensor(layout.length))]
 
 
 @rule("torchmask._mask_indices_dynamic")
-def _mask_indices_dynamic(cx: Context, mask: Padded, *args: Any, **options: Any) -> list[Any]:
+def _mask_indices_dynamic(cx: Context, mask: Padded, *args: Any, **options: Any) -> Result:
     layout = in_place_layout(cx, mask, cx.argument(0))
-    return [selected(cx, Padded.whole(layout.iota()), 0, layout), cx.tensor(layout.length)]
+    return [
+        selected(cx, Padded.whole(layout.iota()), 0, layout),
+        Padded.whole(cx.tensor(layout.length)),
+    ]
 
 
 @rule(ops._pack.default)
 def _pack(
     cx: Context, x: Padded, mask: Padded, size: Any, *, fill: Any = 0, check: str = "at_most"
-) -> list[Any]:
+) -> Result:
     rows, layout = _rows_of(cx, x, mask)
     length = cx.counts.translate(size)
-    _check(cx, layout.length, length, check)
-    target = cx.layout_for(size) or cx.packed(length, size)
+    require_rows(cx, layout.length, length, check)
+    target = cx.new_layout(size) or cx.packed(length, size)
     data = rows.data.index_select(0, layout.slots_of(target.positions))
-    kept = Layout(target.positions < cx.tensor(layout.length), length)
+    kept = Layout("window", target.positions < cx.tensor(layout.length), length)
     filled = rows.with_layout(0, kept, data).filled(fill)
-    return [rows.with_layout(0, target, filled), cx.tensor(layout.length)]
+    return [rows.with_layout(0, target, filled), Padded.whole(cx.tensor(layout.length))]
 
 
 @rule(ops.unpack.default)
@@ -155,10 +155,10 @@ def _unpack(
     *,
     accumulate: bool = False,
     check: str = "at_most",
-) -> Tensor:
+) -> Padded:
     flat, layout = _rows_of(cx, x, mask)
     own = cx.layout_at(rows, 0)
-    _check(cx, layout.length, own.length, check)
+    require_rows(cx, layout.length, own.length, check)
     values = (
         rows.data if own is layout else rows.data.index_select(0, own.slots_of(layout.positions))
     )
@@ -166,49 +166,52 @@ def _unpack(
         layout.valid if own is layout else layout.valid & (layout.positions < cx.tensor(own.length))
     )
     written = written.view(-1, *[1] * (flat.ndim - 1))
-    return torch.where(written, flat.data + values if accumulate else values, flat.data).view(
-        x.data.shape
-    )
+    result = torch.where(written, flat.data + values if accumulate else values, flat.data)
+    return Padded.whole(result.view(x.data.shape))
 
 
-def _check(cx: Context, count: Any, offered: Any, check: str) -> None:
-    if check != "none":
-        fact = sympy.Eq(count, offered) if check == "exact" else count <= offered
-        cx.require(fact, "a mask selects another number of rows than is on offer", cx.argument(2))
+def require_rows(cx: Context, count: Any, given: Any, mode: str) -> None:
+    rows = f"the {given} that were given" if given.is_Integer else "were given"
+    if mode == "exact":
+        message = f"the mask selects more or fewer rows than {rows}"
+        cx.require(sympy.Eq(count, given), message, cx.argument(2))
+    elif mode != "none":
+        cx.require(count <= given, f"the mask selects more rows than {rows}", cx.argument(2))
 
 
 @rule(joint.ITEM)
-def _item(cx: Context, x: Padded) -> Any:
+def _item(cx: Context, x: Padded) -> None:
+    """It only says what the traced number means."""
     traced = cx.result
     if any(x.layouts):
         cx.refuse("has no rule for a selection")
     value = x.data.reshape(())
     value = value.double() if value.is_floating_point() else value.long()
     if not is_dynamic(traced):
-        return traced  # hazards.keep_checks has put in the assert
+        return  # implicit_checks.py has added the assert
     symbol = symbols.counts_in(traced).pop()
-    own = cx.once(("item", cx.equal_nodes[cx.argument(0)]), lambda: cx.counts.new(value))
+    own = cx.once(("item", cx.first_equal_node[cx.argument(0)]), lambda: cx.new_count(value))
     if isinstance(traced, torch.SymBool):
         cx.counts.meanings.setdefault(symbol, own)
         cx.counts.most[own] = 1
     else:
         cx.bind(traced, own)
-    return traced
 
 
 @rule(aten.bincount)
-def _bincount(cx: Context, x: Padded, weights: Padded | None = None, minlength: Any = 0) -> Tensor:
+def _bincount(cx: Context, x: Padded, weights: Padded | None = None, minlength: Any = 0) -> Padded:
     length = cx.result.shape[0]
     if is_dynamic(length):
         cx.refuse("has a result whose size has no upper bound")
     length, values = cx.number(length), x.filled(0).long()
-    dynamo.assert_on_device(values.min() >= 0, "torchmask: bincount takes no negative values")
+    check(x.data >= 0, "bincount takes no negative values", when=x.valid())
     highest = Padded(x.data.long(), x.layouts).filled(-1).max()
-    cx.bind(cx.result.shape[0], cx.counts.new((highest + 1).clamp(min=cx.number(minlength))))
+    cx.bind(cx.result.shape[0], cx.new_count((highest + 1).clamp(min=cx.number(minlength))))
     terms = (
         Padded(torch.ones_like(values), x.layouts)
         if weights is None
         else cx.aligned([x, weights])[0][1]
     )
     bins = torch.zeros(length, dtype=cx.result.dtype, device=cx.device)
-    return bins.scatter_add(0, values.clamp(0, length - 1), terms.filled(0).to(bins.dtype))
+    places = values.clamp(0, length - 1)
+    return Padded.whole(bins.scatter_add(0, places, terms.filled(0).to(bins.dtype)))

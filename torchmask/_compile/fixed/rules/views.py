@@ -22,7 +22,7 @@ def _permute(cx: Context, x: Padded, dims: list[int]) -> Padded:
 
 @rule(aten.expand)
 def _expand(cx: Context, x: Padded, sizes: Any, **options: Any) -> Padded:
-    shape, layouts = cx.shape_for(cx.result.shape)
+    shape, layouts = cx.new_shape(cx.result.shape)
     return Padded(cx.broadcast_to(x, layouts, shape).data.expand(shape), layouts)
 
 
@@ -33,7 +33,7 @@ def _repeat(cx: Context, x: Padded, times: list[Any]) -> Padded:
         layouts = [layout and cx.product([n, layout]) for layout, n in zip(own, times, strict=True)]
         return Padded(x.data.repeat(times), layouts)
     before = [1] * (len(times) - x.ndim) + list(x.data.shape)
-    repeats, layouts = cx.shape_for(times)
+    repeats, layouts = cx.new_shape(times)
     parts = zip(layouts, repeats, own, before, strict=True)
     merged = [cx.product([a or n, b or size]) if a or b else None for a, n, b, size in parts]
     return Padded(x.data.repeat(repeats), merged)
@@ -68,11 +68,7 @@ def _matching_dims(before: list[Any], after: list[Any]) -> list[tuple[range, ran
 @rule(aten.view.default, joint.UNCHECKED_VIEW, aten.reshape, aten.squeeze, aten.unsqueeze)
 def _view(cx: Context, x: Padded, *args: Any) -> Padded:
     traced = cx.result.shape
-    before = [
-        own.length if own else symbols.expression(size)
-        for own, size in zip(x.layouts, x.data.shape, strict=True)
-    ]
-    after = [cx.counts.translate(size) for size in traced]
+    before, after = x.lengths, [cx.counts.translate(size) for size in traced]
     runs = _matching_dims(before, after) or [(range(len(before)), range(len(after)))]
     flat = Padded.whole(
         x.data.reshape([math.prod(x.data.shape[dim] for dim in old) for old, _ in runs])
@@ -86,11 +82,11 @@ def _view(cx: Context, x: Padded, *args: Any) -> Padded:
             shape += [cx.number(traced[dim]) for dim in new]
             layouts += [None] * len(new)
             continue
-        source = cx.product([x.layouts[dim] or x.data.shape[dim] for dim in old])
+        source = cx.product([x.extents[dim] for dim in old])
         sizes, own = (
             ([source.slots], [source])
             if len(new) == 1
-            else cx.shape_for([traced[dim] for dim in new])
+            else cx.new_shape([traced[dim] for dim in new])
         )
         target = cx.product([layout or size for layout, size in zip(own, sizes, strict=True)])
         flat = cx.moved(flat.with_layout(index, source), index, target)
@@ -133,39 +129,55 @@ def _select_scatter(cx: Context, x: Padded, part: Padded, dim: int, index: Any) 
     return Padded(torch.where(along(here, dim, x.ndim), values.unsqueeze(dim), x.data), x.layouts)
 
 
+def _position(cx: Context, whole: Layout, end: Any) -> Any:
+    """Of one end of a slice, which counts from the back if it is negative."""
+    if end.is_nonnegative:
+        return cx.counts.evaluate(end)
+    from_the_back = cx.tensor(whole.length + end).clamp(min=0)
+    if end.is_negative:
+        return from_the_back
+    return torch.where(cx.tensor(end) < 0, from_the_back, cx.tensor(end))
+
+
+def _length_of_slice(length: Any, first: Any, last: Any, step: Any) -> Any:
+    """As torch writes it, which leaves little to prove. None if the sign of an end is unknown."""
+    if step == 1 and all(x.expand().is_nonnegative for x in (first, last - first, length - last)):
+        return (last - first).expand()
+    ends = []
+    for end in (first, last):
+        if end.is_negative:
+            ends.append(symbols.Max(0, length + end))
+        elif (length - end).expand() in (0, 1):
+            ends.append(symbols.Max(0, end))
+        elif end.is_nonnegative:
+            ends.append(symbols.Min(end, length))
+        else:
+            return None
+    return symbols.FloorDiv(symbols.Max(0, ends[1] - ends[0]) + step - 1, step)
+
+
 def _window(cx: Context, whole: Layout, start: Any, stop: Any, step: Any = 1) -> Layout:
     """The slots of `whole` that a slice keeps."""
-    first = cx.counts.translate(0 if start is None else start)
-    last = cx.counts.translate(_END if stop is None else stop)
-    to_the_end = (last.is_Integer and last >= _END) or last == whole.length
-    if first == 0 and to_the_end and is_one(step):
+    first, last, step = map(
+        cx.counts.translate, (0 if start is None else start, _END if stop is None else stop, step)
+    )
+    last = whole.length if last.is_Integer and last >= _END else last
+    if first == 0 and last == whole.length and step == 1:
         return whole
 
     def make() -> Layout:
-        count, positions = cx.tensor(whole.length), whole.positions
-        low, high = (
-            torch.where(end < 0, end + count, end).clamp(min=0)
-            for end in map(cx.tensor, (first, last))
-        )
-        valid = whole.valid & (positions >= low) & (positions < high)
-        if not is_one(step):
-            valid = valid & ((positions - low) % cx.number(step) == 0)
-        # A formula, where there is a simple one, proves s[1:] as long as s[:-1].
-        trims = first.is_Integer and first >= 0 and (to_the_end or (last.is_Integer and last < 0))
-        end = whole.length if to_the_end else last
-        gaps = (first, end - first, whole.length - end)
-        if is_one(step) and all(sympy.expand(each).is_nonnegative for each in gaps):
-            length = sympy.expand(end - first)
-        elif trims and isinstance(step, int):
-            length = symbols.Max(0, whole.length - first + (0 if to_the_end else last))
-            length = symbols.FloorDiv(length + step - 1, step)
-        elif first == 0 and last.is_nonnegative and is_one(step):
-            length = symbols.Min(whole.length, last)
-        else:
-            length = cx.counts.new(valid.sum(), whole.slots)
-        return Layout(valid, length, whole.is_packed and first == 0 and is_one(step))
+        valid, low = whole.valid, _position(cx, whole, first)
+        if first != 0:
+            valid = valid & (whole.positions >= low)
+        if last != whole.length:
+            valid = valid & (whole.positions < _position(cx, whole, last))
+        if step != 1:
+            valid = valid & ((whole.positions - low) % cx.counts.evaluate(step) == 0)
+        length = _length_of_slice(whole.length, first, last, step)
+        length = cx.new_count(valid.sum(), whole.slots) if length is None else length
+        return Layout("window", valid, length, whole.is_packed and first == 0 and step == 1)
 
-    return cx.once(("window", whole, first, last, cx.counts.translate(step)), make)
+    return cx.once(("window", whole, first, last, step), make)
 
 
 @rule(aten.slice.Tensor)
@@ -207,14 +219,14 @@ def _unbind(cx: Context, x: Padded, dim: int = 0) -> list[Padded]:
 @rule(aten.split.Tensor, aten.split_with_sizes)
 def _split(cx: Context, x: Padded, sizes: Any, dim: int = 0) -> list[Padded]:
     if not (x.layouts[dim] or symbols.counts_in(sizes)):
-        return [Padded(each, x.layouts) for each in cx.plainly(x, sizes, dim)]
+        return [Padded(each, x.layouts) for each in cx.on_data(x, sizes, dim)]
     whole, parts, start = cx.layout_at(x, dim), [], sympy.Integer(0)
     for traced in cx.result:
         length = cx.counts.translate(traced.shape[dim])
         inside = (whole.positions >= cx.tensor(start)) & (
             whole.positions < cx.tensor(start + length)
         )
-        parts.append(x.with_layout(dim, Layout(whole.valid & inside, length)))
+        parts.append(x.with_layout(dim, Layout("window", whole.valid & inside, length)))
         start += length
     cx.claim_equal(start, whole.length)
     return parts
@@ -234,13 +246,15 @@ def _cat(cx: Context, parts: list[Padded], dim: int = 0) -> Padded:
         own = tuple(cx.layout_at(each, dim) for each in parts)
         length = sympy.Add(*(each.length for each in own))
         layouts[dim] = cx.once(
-            ("cat", own), lambda: Layout(torch.cat([x.valid for x in own]), length)
+            ("cat", own), lambda: Layout("joined", torch.cat([x.valid for x in own]), length)
         )
     return Padded(torch.cat([each.data for each in parts], dim), layouts)
 
 
 def _mirrored(cx: Context, layout: Layout) -> Layout:
-    mirrored = cx.once(("flip", layout), lambda: Layout(layout.valid.flip(0), layout.length))
+    mirrored = cx.once(
+        ("flip", layout), lambda: Layout("flipped", layout.valid.flip(0), layout.length)
+    )
     cx.once(("flip", mirrored), lambda: layout)
     return mirrored
 
@@ -256,10 +270,21 @@ def _flip(cx: Context, x: Padded, dims: list[int]) -> Padded:
 
 @rule(aten.constant_pad_nd)
 def _pad(cx: Context, x: Padded, amounts: list[Any], value: Any = 0) -> Padded:
-    for dim, (low, high) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
-        if own := x.layouts[-dim]:
-            if not all(isinstance(each, int) for each in (low, high)) or min(low, high) < 0:
-                cx.refuse("has no rule for cutting a selection")
+    """A negative amount cuts, which on a padded dimension is a slice."""
+    amounts = list(amounts)
+    for index in range(0, len(amounts), 2):
+        dim, (low, high) = -1 - index // 2, amounts[index : index + 2]
+        if (own := x.layouts[dim]) is None:
+            continue
+        if not (isinstance(low, int) and isinstance(high, int)):
+            cx.refuse("has no rule for an amount that is not a constant")
+        if cut := -min(low, 0) - min(high, 0):
+            cx.require(own.length >= cut, "pad cuts more than a selection has")
+            kept = _window(cx, own, -min(low, 0), high if high < 0 else None)
+            own = Layout("window", kept.valid, own.length - cut, kept.is_packed)
+        amounts[index : index + 2] = low, high = max(low, 0), max(high, 0)
+        if low or high:
             valid = torch.nn.functional.pad(own.valid, (low, high), value=True)
-            x = x.with_layout(-dim, Layout(valid, own.length + low + high) if low or high else own)
-    return Padded(cx.plainly(x, amounts, value), x.layouts)
+            own = Layout("joined", valid, own.length + low + high)
+        x = x.with_layout(dim, own)
+    return Padded(cx.on_data(x, amounts, value), x.layouts)

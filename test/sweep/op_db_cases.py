@@ -1,0 +1,113 @@
+"""Programs that hand a selection to each operator of torch's op_db, in each tensor position."""
+
+import itertools
+import random
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import layouts
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+SAMPLES, LARGEST = 3, 300
+
+
+class Case(NamedTuple):
+    name: str
+    program: Callable
+    calls: list
+
+
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    # The results of these are not defined.
+    return {
+        each.full_name: each
+        for each in op_db
+        if "empty" not in each.name and not each.has_nondeterministic_output
+    }
+
+
+def _can_be_selected(value):
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and value.dim() > 0
+        and 1 < value.numel() <= LARGEST
+    )
+
+
+def _samples(info, chance):
+    """Each as its flat arguments, with the structure that they came in."""
+    supported = info.supported_dtypes("cpu")
+    dtypes = torch.float64, torch.float32, torch.int64, torch.complex128, torch.bool
+    dtype = next((each for each in dtypes if each in supported), None)
+    if dtype is None:
+        return []
+    trains = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    trains = trains and (dtype.is_floating_point or dtype.is_complex)
+    torch.manual_seed(0)
+    samples = itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=trains), 40)
+    flat = [tree_flatten(((each.input, *each.args), each.kwargs)) for each in samples]
+    usable = [each for each in flat if any(map(_can_be_selected, each[0]))]
+    # Samples that differ only in their sizes would take the same way through the compiler.
+    distinct = {}
+    for leaves, structure in chance.sample(usable, len(usable)):
+        kinds = [x.dim() if isinstance(x, torch.Tensor) else repr(x) for x in leaves]
+        distinct.setdefault((str(kinds), str(structure)), (leaves, structure))
+    return list(distinct.values())[:SAMPLES]
+
+
+def _program(operator, leaves, structure, selected, dim):
+    """`selected` maps a position to its way of selecting."""
+    positions = [index for index, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
+    constants = [None if index in positions else each for index, each in enumerate(leaves)]
+    operator = torch.compiler.allow_in_graph(operator) if _is_a_wrapper(operator) else operator
+
+    def program(mask, *tensors):
+        given = list(constants)
+        for position, tensor in zip(positions, tensors, strict=True):
+            if position in selected:
+                tensor = selected[position](tensor, mask)
+                tensor = tensor.movedim(0, dim) if dim else tensor
+            given[position] = tensor
+        args, kwargs = tree_unflatten(given, structure)
+        return [layouts.at_each_position(each) for each in tree_leaves(operator(*args, **kwargs))]
+
+    return program, positions
+
+
+def _is_a_wrapper(operator):
+    """Dynamo does not look into torch's own test code."""
+    return (getattr(operator, "__module__", None) or "").startswith("torch.testing")
+
+
+def _reversed(select):
+    return lambda x, m: select(x, m).flip(0)
+
+
+def cases_of(name, info):
+    seed = zlib.crc32(name.encode())
+    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    turns = itertools.count(seed)
+    for number, (leaves, structure) in enumerate(_samples(info, chance)):
+        candidates = [index for index, each in enumerate(leaves) if _can_be_selected(each)]
+        alike = [each for each in candidates if leaves[each].shape == leaves[candidates[0]].shape]
+        for chosen in [*([each] for each in candidates), *[alike][: len(alike) > 1]]:
+            shape = leaves[chosen[0]].shape
+            dim = chance.choice([each for each, size in enumerate(shape) if size > 1])
+            way = layouts.ways_from(next(turns), shape[dim])[0]
+            select, count_for = layouts.WAYS[way]
+            # Selections that meet have one length, but not one layout.
+            selected = {x: _reversed(select) if n % 2 else select for n, x in enumerate(chosen)}
+            program, positions = _program(info.op, leaves, structure, selected, dim)
+            some = count_for(shape[dim])
+            tensors = [
+                layouts.source_like(leaves[x], dim, some + 2) if x in chosen else leaves[x]
+                for x in positions
+            ]
+            calls = [(mask, *tensors) for mask in layouts.masks(some + 2, some, generator)]
+            label = f"{name}, sample {number}, {way} along {dim} at {chosen}"
+            yield Case(label, program, calls)

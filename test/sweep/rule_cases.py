@@ -1,0 +1,68 @@
+"""Programs that reach every rule from each kind of layout. op_db has none of our operators, nor
+torchvision's, and its rotation cannot promise a rare rule every layout."""
+
+import layouts
+import torch
+import torchvision
+from op_db_cases import Case
+from torch.nn import functional
+
+import torchmask
+
+# Each body gets s and t, of [?, 4] and of one length but not one layout; i, which is like s[:, 0]
+# and holds numbers below 4; and w, of [4, 4].
+BODIES = {
+    "elements": "(s.detach() * t).tanh(), i // i.sum(), s + torch.arange(len(s))[:, None]",
+    "new tensors": "s.new_empty(s.shape).copy_(t), s.new_ones(len(s)), torch.tensor(len(s))",
+    "complex": "torch.view_as_real(torch.view_as_complex(s[:, :2].contiguous()) * 2)",
+    "random": "torch.rand(len(s)) < 2, torch.rand_like(s) < 2, torch.bernoulli(s.detach() * 0)",
+    "sums": "s.sum(0), s.prod(0), s.mean(), s.var(0), torch.var_mean(t, 0, correction=0)",
+    "extremes": "s.amax(0), s.min(0), t.argmax(), s[0], s[-1, 1]",
+    "scans": "s.cumsum(0), t.cummax(0), s.detach().logcumsumexp(0)",
+    "order": "s.sort(0), s.topk(1, 0), t.detach().median()",
+    "views": "s.t().reshape(-1), s.repeat(2, 1), s[None].expand(2, -1, -1), s.flip(0)[1::2]",
+    "parts": "s.split([1, 3], 1), t.unbind(1), torch.cat([s, t]), F.pad(s, (0, 1, 2, 0))",
+    "products": "s.t() @ t, F.linear(s, w, w[0]), s[None] @ t.t()[None]",
+    "images": "F.max_pool2d(F.conv2d(s.view(-1, 1, 2, 2), w.view(4, 1, 2, 2), padding=1), 2)",
+    "gathers": "w[i], F.embedding(i, w), s.gather(1, i[:, None]), torch.bucketize(s, w[0].sort()[0])",
+    "scatters": "w.index_add(0, i, t), w.scatter_add(0, i[:, None].expand(-1, 4), t)",
+    "reducing scatter": "w.index_reduce(0, i, t, 'amax'), w.index_put((i,), t, accumulate=True)",
+    "masked gathers": "aten._unsafe_masked_index(w, s > 0, [i], 0.0)",
+    "selections": "s[t[:, 0] > 0], (s > 0).nonzero(), s.detach().masked_select(t > 0)",
+    "spreading": "w.masked_scatter(w > 9, s), torchmask.unpack(w, w[0] > 9, t)",
+    "our selections": "torchmask.pack(w, w[0] > 0, len(s) + 4), torchmask.pack(w, w[0] > 0),"
+    "torchmask.mask_indices(w > 0)",
+    "numbers": "s * i.sum().item(), i.bincount(minlength=4) * w[0]",
+    "boxes": "roi_align(w[None, None], F.pad(s.detach().abs().cumsum(1), (1, 0)), 2)",
+    "writes": "write(s, t)",
+}
+NAMES = {
+    "torch": torch,
+    "torchmask": torchmask,
+    "F": functional,
+    "aten": torch.ops.aten,
+    "roi_align": torchvision.ops.roi_align,
+}
+
+
+def write(s, t):
+    s = s.clone()
+    s[1:] *= 2
+    s[:, 0] = t[:, 1]
+    s[t < 0] = 0.5
+    return s
+
+
+def case_of(name, way):
+    body = eval(f"lambda s, t, i, w: ({BODIES[name]})", NAMES | {"write": write})
+    select = layouts.WAYS[way].select
+
+    def program(mask, x, y, numbers, w):
+        results = body(select(x, mask), select(y, mask).flip(0), select(numbers, mask), w)
+        return [layouts.at_each_position(each) for each in torch.utils._pytree.tree_leaves(results)]
+
+    generator = torch.Generator().manual_seed(0)
+    x, y, w = (torch.randn(n, 4, generator=generator).double().requires_grad_() for n in (7, 7, 4))
+    numbers = torch.randint(4, (7,), generator=generator)
+    calls = [(mask, x, y, numbers, w) for mask in layouts.masks(7, 4, generator)]
+    return Case(f"{name}, {way}", program, calls)

@@ -1,0 +1,107 @@
+"""What tracing may assume about a count, and what Python may do with one.
+
+An assumption only lets the trace go on. The fixed-shape pass later proves it, asserts it or refuses
+the selection. By default only an operator gets one: Python could act on it, and so lead to the very
+code that proves it.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torchmask._compat import symbols
+from torchmask._compat.symbols import Answer
+
+# These backward formulas test for counts of 0 and 1 only to take a shortcut.
+_RIGHT_FOR_ANY_COUNT = (
+    "Cumsum",
+    "Prod",
+    "Var",
+    "Std",
+    "Logsumexp",
+    "Logcumsumexp",
+)
+_OF_SLICES = (symbols.Max, symbols.Min, symbols.FloorDiv)
+_ORDINARY_LENGTHS = (2, 3, 2**30)
+
+
+def that_counts_are_equal(condition: Any) -> Answer | None:
+    counts = symbols.counts_in(condition)
+    compares_counts = (
+        isinstance(condition, (sympy.Eq, sympy.Ne))
+        and all(map(symbols.counts_in, condition.args))
+        and len(counts) > 1
+        and all(each.is_integer for each in counts)
+    )
+    return Answer(isinstance(condition, sympy.Eq), is_assumption=True) if compares_counts else None
+
+
+def for_an_operator(condition: Any) -> Answer | None:
+    """Takes two counts to be equal, and any length to be more than 1."""
+    counts = symbols.counts_in(condition)
+    if answer := that_counts_are_equal(condition):
+        return answer
+    if not all(each.is_integer for each in counts):
+        return None
+    # The length of a slice counts as one number, since s[1:] has 1 element where s has 2.
+    condition = condition.canonical if condition.is_Relational else condition
+    is_on_a_slice = (
+        condition.is_Relational and condition.rhs in (0, 1) and condition.has(*_OF_SLICES)
+    )
+    lengths = {condition.lhs} if is_on_a_slice else counts
+    sizes = dict.fromkeys(condition.free_symbols - counts, sympy.Integer(2))
+    truths = {
+        condition.xreplace(sizes | dict.fromkeys(lengths, sympy.Integer(length)))
+        for length in _ORDINARY_LENGTHS
+    }
+    if truths not in ({sympy.true}, {sympy.false}):
+        return None
+    is_shortcut = (symbols.backward_node_name() or "").startswith(_RIGHT_FOR_ANY_COUNT)
+    return Answer(sympy.true in truths, is_assumption=not is_shortcut)
+
+
+_COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")}
+_NEVER_FAILING = {
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pos", "abs", "not_")),
+    *(getattr(operator, name) for name in ("iadd", "isub", "imul", "and_", "or_", "index")),
+    *(getattr(torch, f"sym_{name}") for name in ("max", "min", "float", "int", "sum", "not")),
+    *(math.floor, math.ceil, math.trunc, round, abs),
+}
+# For a function that Python defines only for some numbers: whether these are among them.
+_DOMAINS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ["truediv", "floordiv", "mod", "itruediv", "ifloordiv", "imod"], lambda _, b: b != 0
+    ),
+    **dict.fromkeys(["pow", "ipow"], lambda a, b: _is_real_power(a, b)),
+    "sqrt": lambda a: a >= 0,
+    **dict.fromkeys(["log", "log2"], lambda a: a > 0),
+    **dict.fromkeys(["lshift", "rshift"], lambda _, b: b >= 0),
+}
+
+
+def _is_real_power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int):
+        return exponent >= 0 or base != 0
+    return (base > 0) | ((base == 0) & (exponent >= 0))
+
+
+def domain_of(node: Node) -> Callable[..., Any] | None:
+    return _DOMAINS.get(getattr(node.target, "__name__", "").rpartition("sym_")[2])
+
+
+def is_visible_arithmetic(node: Node, operands: list[Any]) -> bool:
+    """Whether `node` is Python on numbers whose result, or whose error, could show a count."""
+    if not all(isinstance(each, (*symbols.SYMBOLIC, int, float)) for each in operands):
+        return False
+    if node.target in _COMPARISONS:  # as in `assert x[m].shape == y[m].shape`
+        return len(set(map(symbols.original_expression, operands))) > 1
+    if is_defined := domain_of(node):
+        return not statically_known_true(is_defined(*operands))
+    makes_a_tensor = getattr(torch, getattr(node.target, "__name__", ""), None) is node.target
+    return node.target not in _NEVER_FAILING and not makes_a_tensor

@@ -1,0 +1,60 @@
+"""The one owner of the checks that a compiled graph makes on its data.
+
+Each check takes `when`, a bool tensor that says where or whether it applies.
+"""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from torchmask._compat import dynamo
+from torchmask._compile.fixed.counts import Counts
+from torchmask._compile.fixed.proofs import Knowledge
+from torchmask._compile.notes import Refusal
+
+
+def check(holds: Tensor, message: str, when: Tensor | None = None) -> None:
+    """Asserts all of `holds`, on its device. `when` broadcasts with it."""
+    holds = holds if when is None else holds | ~when
+    printable = re.sub(r'["\\\n]', "'", message)  # inductor pastes it into a C++ literal
+    dynamo.assert_on_device(holds.all() if holds.dim() else holds, f"torchmask: {printable}")
+
+
+class Checks:
+    """The checks on the counts of one joint graph. A fact is a sympy condition on those counts."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self._required: dict[Tensor | None, set[Any]] = defaultdict(set)  # by `when`
+        self._not_empty: set[Any] = set()  # facts that torch may assume, though they can be false
+
+    def confirm(self, fact: Any, message: str, when: Tensor | None = None) -> None:
+        """Asserts `fact`, unless it is proved. Nothing else may then rest on it."""
+        if self.proves(fact, when):
+            return
+        holds = self._counts.evaluate(fact)
+        if isinstance(holds, Tensor):
+            check(holds, message, when)
+        elif not holds:  # it is about the sizes of inputs alone, so this is a guard
+            if when is None:
+                raise Refusal(f"this always fails: {message}", "")
+            check(~when, message)
+
+    def require(self, fact: Any, message: str, when: Tensor | None = None) -> None:
+        """Asserts a fact without which eager code raises too. So it may prove others, but only
+        those that apply under the same `when`."""
+        self.confirm(fact, message, when)
+        self._required[when].add(fact)
+
+    def allow_empty_selection(self, length: Any) -> None:
+        """For a rule that is right on an empty selection, though torch's tracing rules one out."""
+        self._not_empty.add(length >= 1)
+
+    def proves(self, fact: Any, when: Tensor | None = None, assumed_by_torch: bool = False) -> bool:
+        """`assumed_by_torch` says that the fact arose in autograd, where no user code saw it."""
+        known = self._required[None] | self._required[when]
+        if assumed_by_torch:
+            known |= self._not_empty
+        return Knowledge(self._counts, known).implies(fact)

@@ -1,0 +1,53 @@
+"""The one record of what a backend has decided, by site. It lasts until torch.compiler.reset()."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+from torchmask._compat.frames import Site
+from torchmask._compile.notes import Entry
+from torchmask._compile.report import Report
+
+
+class Verdict(Enum):
+    FIXED = "it has a fixed shape"
+    REFUSED = "it is left to torch.compile from now on"
+    REMAINS = "it breaks the graph or needs the host, and torchmask had no choice"
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    cause: Entry  # may name another line: that of an operator with no rule, say
+
+
+class Decisions:
+    def __init__(self) -> None:
+        self._by_site: dict[Site, Decision] = {}
+
+    def refuse(self, site: Site, cause: Entry) -> None:
+        """`site` is that of a selection, or that of a whole frame."""
+        self._by_site[site] = Decision(Verdict.REFUSED, cause)
+
+    def is_refused(self, site: Site) -> bool:
+        return site in self._by_site and self._by_site[site].verdict is Verdict.REFUSED
+
+    def is_refused_line(self, file: str, line: int | None) -> bool:
+        return any(self.is_refused(site) for site in self._by_site if site[:2] == (file, line))
+
+    def note(self, verdict: Verdict, entries: Iterable[Entry]) -> None:
+        """What only `explain` reads."""
+        for entry in entries:
+            self._by_site.setdefault(
+                Site(entry.file, entry.line, verdict), Decision(verdict, entry)
+            )
+
+    def report(self) -> Report:
+        remaining = self._first_for_each_line(Verdict.REFUSED, Verdict.REMAINS)
+        return Report(not remaining, self._first_for_each_line(Verdict.FIXED), remaining)
+
+    def _first_for_each_line(self, *verdicts: Verdict) -> list[Entry]:
+        first: dict[tuple[str, int], Entry] = {}
+        for verdict, cause in self._by_site.values():
+            if verdict in verdicts:
+                first.setdefault((cause.file, cause.line), cause)
+        return [first[place] for place in sorted(first)]

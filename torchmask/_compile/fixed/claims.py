@@ -1,0 +1,59 @@
+"""Gathers what tracing and the rules took for granted, and puts the unproved into words."""
+
+import linecache
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sympy
+from torch.fx import Node
+
+from torchmask._compat import symbols
+from torchmask._compile.fixed.context import Claim, Context
+from torchmask._compile.fixed.counts import Counts
+from torchmask._compile.fixed.groups import counts_at
+from torchmask._compile.graph import site_of
+from torchmask._compile.notes import entry_at
+
+
+def open_claims(cx: Context, shape_env: Any, nodes: list[Node]) -> Iterator[Claim]:
+    """Each is tested only when it is asked for, so an assert on an earlier one may prove it."""
+    counts, claims = cx.counts, list(cx.claims)
+    of_dynamo = {symbols.current(shape_env, each) for each in cx.options.assumed_by_dynamo}
+    assumed = {symbols.current(shape_env, each) for each in symbols.assumptions(shape_env)}
+    for traced in assumed | of_dynamo:
+        own = symbols.counts_in(traced)
+        if own and own <= set(counts.meanings):  # otherwise it is about code that is not padded
+            fact = counts.translate(traced)
+            node = counts.last_origin(fact) or next(x for x in nodes if own & counts_at(x))
+            claims.append(Claim(fact, node, assumed_by_torch=traced not in of_dynamo))
+    for claim in sorted(set(claims), key=lambda each: (each.node, str(each.fact))):
+        if not cx.checks.proves(claim.fact, assumed_by_torch=claim.assumed_by_torch):
+            yield claim
+
+
+def _name_of(selection: Node) -> str:
+    """As in: `x[m]` (loss.py:5)"""
+    entry, site = entry_at(selection, ""), site_of(selection)
+    place = f"{Path(entry.file).name}:{entry.line}"
+    positions: Any = site.part if site and site[:2] == (entry.file, entry.line) else ()
+    if positions and positions[0] == positions[1] and None not in positions:
+        text = linecache.getline(entry.file, entry.line).encode()[positions[2] : positions[3]]
+        if text:
+            return f"`{text.decode(errors='replace')}` ({place})"
+    return f"the selection at {place}"
+
+
+def in_words(fact: Any, counts: Counts) -> str:
+    own = [each for each in counts.origins if each in fact.free_symbols]
+    names = [_name_of(counts.origins[each]) for each in own]
+    if isinstance(fact, sympy.Eq) and set(fact.args) == set(own) <= set(counts.most):
+        return f"{names[0]} and {names[1]} must select the same number of elements"
+    letters = ["n"] if len(own) == 1 else [f"n{index + 1}" for index in range(len(own))]
+    shown = fact.xreplace(dict(zip(own, map(sympy.Symbol, letters), strict=True)))
+    text = f"{shown.lhs} {shown.rel_op} {shown.rhs}" if shown.is_Relational else str(shown)
+    legend = (
+        f"{letter} is the {'count' if each in counts.most else 'value'} of {name}"
+        for each, letter, name in zip(own, letters, names, strict=True)
+    )
+    return f"{text} must hold, where {' and '.join(legend)}" if own else "two sizes must be equal"

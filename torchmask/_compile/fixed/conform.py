@@ -1,0 +1,61 @@
+"""Holds what a rule returned against what the node was traced to return."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchmask._compat import symbols
+from torchmask._compile.fixed.context import Context, Result, is_dynamic
+from torchmask._compile.fixed.layout import Padded
+
+
+def conform(cx: Context, result: Result, traced: Any) -> Any:
+    """`result` with the dtype and strides of `traced`. Its lengths are claimed to be the sizes."""
+    if isinstance(traced, (list, tuple)) and isinstance(result, (list, tuple)):
+        return [conform(cx, *pair) for pair in zip(result, traced, strict=True)]
+    if not isinstance(traced, (Tensor, list, tuple)):
+        return traced  # a number, which rules read through its symbols, or None
+    if result is None:  # a gradient that nothing asked for
+        return None
+    if not (isinstance(result, Padded) and isinstance(traced, Tensor)):
+        raise TypeError(f"a rule must return Padded, and not {type(result).__name__}")
+    if not result.ndim == len(result.layouts) == traced.dim():
+        raise TypeError("a rule must return a layout, or None, for each dimension")
+    if result.data.device != traced.device:
+        cx.refuse("moves a selection or its count to another device")
+    for dim, size in enumerate(traced.shape):
+        result = _with_size(cx, result, dim, size)
+    data = result.data.to(traced.dtype)
+    return Padded(data if any(result.layouts) else _with_strides_of(traced, data), result.layouts)
+
+
+def _with_size(cx: Context, result: Padded, dim: int, size: Any) -> Padded:
+    """Afterwards `dim` has a layout exactly if the traced size depends on data."""
+    slots = size
+    if is_dynamic(size):
+        layout = cx.layout_at(result, dim)
+        cx.bind(size, layout.length)
+        cx.first_layouts.setdefault(layout.length, layout)
+        result, slots = result.with_layout(dim, layout), layout.slots
+    elif result.layouts[dim]:
+        cx.sized_by_assumption.add(cx.node)
+        whole = cx.packed(symbols.expression(size), cx.number(size))
+        result = cx.moved(result, dim, whole).with_layout(dim, None)
+    if (symbols.expression(slots) - symbols.expression(result.data.shape[dim])).expand() != 0:
+        cx.refuse("has no rule for these sizes")
+    return result
+
+
+def _with_strides_of(traced: Tensor, tensor: Tensor) -> Tensor:
+    """Later views were traced for these strides."""
+    wanted = [symbols.expression(each) for each in traced.stride()]
+    if (
+        symbols.counts_in(wanted)
+        or 0 in wanted
+        or wanted == list(map(symbols.expression, tensor.stride()))
+    ):
+        return tensor
+    order = sorted(range(traced.dim()), key=lambda dim: -symbols.hint(traced.stride(dim)))
+    return (
+        tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+    )

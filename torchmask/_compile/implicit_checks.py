@@ -1,0 +1,83 @@
+"""Adds nodes to dynamo's graph for what only tracing knew of a count, so that the pass checks it.
+
+The next stage of the compiler traces through the functions that these nodes call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torchmask._compat import joint, symbols
+from torchmask._compat.dynamo import example_of
+from torchmask._compile.assumptions import domain_of
+from torchmask._compile.checks import check
+from torchmask._compile.graph import counts_of, squeezed_dims
+from torchmask._compile.notes import ASSUMED
+
+
+def _keep_alive(selection: Any) -> None:
+    """An assert that always holds, so that the selection is not removed as dead code."""
+    check(joint.leaves(selection)[0].detach().flatten()[:0].sum() == 0, "unreachable")
+
+
+def _check_item(tensor: Tensor, value: int) -> None:
+    check(tensor == value, f"a number in a tensor must be {value}{ASSUMED}")
+
+
+def _check_squeeze(selection: Tensor, dim: int) -> None:
+    length = torch.scalar_tensor(selection.shape[dim], dtype=torch.int64, device=selection.device)
+    check(length != 1, f"a selection that is squeezed must not have 1 element{ASSUMED}")
+
+
+def _domain_check(node: Node, is_defined: Callable[..., Any]) -> Callable[..., None]:
+    name = getattr(node.target, "__name__", "")
+    message = "division by zero" if "div" in name or "mod" in name else "math domain error"
+
+    def check_domain(device: torch.device, *numbers: Any) -> None:
+        on_device = (
+            torch.scalar_tensor(each, dtype=torch.float64, device=device)
+            if symbols.counts_in(each)
+            else each
+            for each in numbers
+        )
+        holds = is_defined(*on_device)
+        if isinstance(holds, Tensor):  # otherwise no count decides it
+            check(holds, message)
+
+    return check_domain
+
+
+def _add_after(node: Node, function: Callable[..., None], *args: Any) -> None:
+    with node.graph.inserting_after(node):
+        added = node.graph.call_function(function, args)
+    added.meta["stack_trace"] = node.meta.get("stack_trace")
+
+
+def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
+    replaced = set(symbols.replacements(shape_env))
+    devices: dict[Any, torch.device] = {}  # of each count so far
+    for node in nodes:
+        value, operands = example_of(node), [example_of(each) for each in node.args]
+        tensors = [x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor)]
+        new_counts = counts_of(node) - set(devices) if tensors else set()
+        for count in new_counts:
+            devices[count] = tensors[0].device
+        is_number = isinstance(value, symbols.SYMBOLIC)
+
+        # A count that was taken to equal something else may have no reader left.
+        if new_counts & replaced and not is_number:
+            _add_after(node, _keep_alive, node)
+        elif new_counts & replaced and not (known := symbols.expression(value)).free_symbols:
+            number = bool(known) if isinstance(value, torch.SymBool) else int(known)
+            _add_after(node, _check_item, node.args[0], number)
+
+        for selection, dim in squeezed_dims(node):
+            _add_after(node, _check_squeeze, selection, dim)
+
+        is_defined, counts = domain_of(node), symbols.counts_in(operands) & set(devices)
+        if is_number and is_defined and counts and not statically_known_true(is_defined(*operands)):
+            _add_after(node, _domain_check(node, is_defined), devices[counts.pop()], *node.args)

@@ -1,0 +1,91 @@
+"""Inputs that share memory with one that the graph writes.
+
+A graph is compiled for inputs that lie as its examples did, and dynamo has no guard for that. The
+graph break that torchmask removed made a copy, so each call is checked here.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from torchmask._compat import dynamo, fake
+from torchmask._compat.dynamo import example_of
+from torchmask._compile.notes import Failure, entry_at
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    position: int  # among the inputs
+
+
+def _span_of(tensor: Tensor, position: int) -> _Span:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return _Span(start, start + tensor.nbytes, position)
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return _Span(start, start + (last + 1) * tensor.itemsize, position)
+
+
+class WrittenInputs:
+    def __init__(self, module: GraphModule, nodes: list[Node]) -> None:
+        self._module = module
+        examples = enumerate(map(example_of, module.graph.find_nodes(op="placeholder")))
+        self._examples = {index: each for index, each in examples if fake.is_plain_example(each)}
+        values = filter(fake.is_plain_example, map(example_of, nodes))
+        written = [each for each in values if dynamo.was_written(each)]
+        self._written = {
+            index
+            for index, example in self._examples.items()
+            if any(fake.share_storage(example, each) for each in written)
+        }
+        self._examples_share_storage = any(
+            index != other and fake.share_storage(self._examples[index], example)
+            for index in self._written
+            for other, example in self._examples.items()
+        )
+
+    def failures(self, selections: list[Node]) -> Iterator[Failure]:
+        if selections and self._examples_share_storage:
+            reason = "an input that is written shares memory with another"
+            yield Failure(entry_at(selections[0], reason, "clone() one of them."), selections)
+
+    def _overlaps(self, inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+        """Each pair of inputs whose memory may meet, with their offsets, if one is written."""
+        plain = (i for i in self._examples if type(inputs[i]) in (Tensor, nn.Parameter))
+        found, earlier = [], list[_Span]()
+        for span in sorted(_span_of(inputs[i], i) for i in plain if inputs[i].numel()):
+            earlier = [each for each in earlier if each.end > span.start]
+            for other in earlier:
+                pair = other.position, span.position
+                if self._written.intersection(pair):
+                    found.append((*pair, *(inputs[i].storage_offset() for i in pair)))
+            earlier.append(span)
+        return found
+
+    def guarding(self, compiled: Callable[..., Any], static: bool) -> Callable[..., Any]:
+        """`compiled`, but a call whose inputs overlap in another way runs the graph eagerly."""
+        if not self._written or len(self._examples) < 2:
+            return compiled
+        # The examples are fake, so their addresses are those of the first call.
+        expected = None if self._examples_share_storage else list[tuple[int, ...]]()
+        overlaps_of, uncompiled = self._overlaps, self._module
+        self._examples = dict.fromkeys(self._examples)  # lets go of the fake tensors
+
+        @functools.wraps(compiled)
+        def run(*inputs: Any) -> Any:
+            nonlocal expected
+            overlaps = overlaps_of(inputs)
+            expected = overlaps if expected is None else expected
+            if overlaps == expected:
+                return compiled(*inputs)
+            if static:
+                message = "torchmask: this call is not static, since inputs that it writes overlap"
+                warnings.warn(message, stacklevel=2)
+            return uncompiled(*inputs)
+
+        return run

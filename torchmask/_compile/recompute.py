@@ -1,0 +1,62 @@
+"""Keeps backward from computing a value again out of one that has changed since.
+
+Inductor's partitioner does that whenever it is cheap. Under torch.compile the graph break hid it.
+"""
+
+import operator
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from torchmask._compat import aot, fake, joint
+from torchmask._compat.dynamo import example_of
+from torchmask._compile.graph import masks_in
+
+
+def save_masks(nodes: list[Node]) -> None:
+    """On dynamo's graph. Eager code saves a mask, so the caller may change what it came from."""
+    pending = [mask for node in nodes for mask in masks_in(node)]
+    while pending:
+        mask = pending.pop()
+        value = example_of(mask)
+        bases = [
+            each
+            for each in mask.all_input_nodes
+            if isinstance(example_of(each), Tensor) and fake.share_storage(value, example_of(each))
+        ]
+        pending += bases
+        if mask.op != "placeholder" and not bases:
+            aot.forbid_recomputing(mask)
+
+
+def _is_forward_view(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False) or node.target is operator.getitem
+    return is_view and not joint.is_backward(node)
+
+
+def _needs_the_tensor_itself(reader: Node, tensor: Node) -> bool:
+    name = str(reader.target)
+    is_write = reader.target is joint.COPY_INTO and reader.args[0] is tensor
+    return (
+        reader.op == "output" or is_write or any(x in name for x in ("as_strided", "sym_", "set_"))
+    )
+
+
+def copy_written_inputs(graph: Graph) -> None:
+    """On the joint graph, once inductor has removed the copies that it thinks needless. Whatever
+    reads an input that the graph writes now reads a copy, which backward may not make again.
+    Inductor drops a copy that backward does not use."""
+    pending = joint.written_inputs(graph) if joint.has_backward(graph) else []
+    while pending:
+        tensor = pending.pop()
+        pending += filter(_is_forward_view, tensor.users)
+        readers = [each for each in tensor.users if not _is_forward_view(each)]
+        of_the_copy = [each for each in readers if not _needs_the_tensor_itself(each, tensor)]
+        for reader in readers:
+            if "as_strided" in str(reader.target):
+                aot.forbid_recomputing(reader)
+        if of_the_copy:
+            copy = joint.copy_in_forward(tensor)
+            aot.forbid_recomputing(copy)
+            for reader in of_the_copy:
+                reader.replace_input_with(tensor, copy)

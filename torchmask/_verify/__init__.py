@@ -1,0 +1,80 @@
+"""`torchmask.verify`: runs a function in eager mode and compiled, and compares all that it did."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torchmask._compat import dynamo, inductor
+from torchmask._compile import compile, explain
+from torchmask._compile.notes import DRAWS_DIFFER, STATIC_REFUSAL, Entry
+from torchmask._verify.compare import Tolerance, differences
+from torchmask._verify.run import Call, Outcome, observe
+
+
+def verify(
+    fn_or_module: Callable[..., Any],
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **options: Any,
+) -> Callable[..., None]:
+    """A function that raises AssertionError if `torchmask.compile` changes what a call does.
+
+    It compares the results, the gradients of a weighted sum of them, and the arguments and buffers
+    afterwards. Each run has its own copy of the arguments and of a module, and the same random
+    state. What a closure holds is not copied, so pass a model as an argument. The other options are
+    those of `torchmask.compile`.
+    """
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, but is {value}")
+    compile(fn_or_module, **options)  # for its errors
+    if options.get("backend") in (None, "inductor", "torchmask"):
+        given = options.pop("mode", None), options.get("options")
+        options["options"] = inductor.with_eager_random_numbers(*given)
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        call = Call(fn_or_module, args, kwargs)
+        eager = observe(call, measures_precision=True)
+        with dynamo.without_recompile_limit():
+            compiled = observe(call, lambda function: compile(function, **options))
+        if eager.error or compiled.error:
+            _raise_for_errors(eager, compiled)
+
+        def compare(exact: Outcome | None = None) -> list[str]:
+            return differences(compiled, eager, Tolerance(rtol, atol, eager.precision), exact)
+
+        found = compare()
+        if found and rtol is None and atol is None and not eager.drew_numbers:
+            found = compare(observe(call, in_float64=True))  # eager code rounds too
+        if found and (draw := _draw_for_a_selection(call, options)):
+            place = f"{draw.file}:{draw.line}"
+            warnings.warn(f"torchmask.verify cannot compare: {place}: {draw.reason}", stacklevel=2)
+        elif found:
+            raise AssertionError("\n".join(["compiled code differs from eager code:", *found]))
+
+    return run
+
+
+def _raise_for_errors(eager: Outcome, compiled: Outcome) -> None:
+    ours, expected = compiled.error, eager.error
+    if ours and not expected and STATIC_REFUSAL in str(ours):
+        raise ours
+    if expected and ours and not dynamo.is_compiler_crash(ours):
+        raise expected from ours  # they agree, and nothing was compared
+    said = ["raises no error" if each is None else f"raises {each!r}" for each in (ours, expected)]
+    raise AssertionError(f"compiled code {said[0]}, but eager code {said[1]}") from ours or expected
+
+
+def _draw_for_a_selection(call: Call, options: dict[str, Any]) -> Entry | None:
+    if not options.get("static"):  # the default keeps the graph break there
+        return None
+    entries: list[Entry] = []
+
+    def explaining(function: Callable[..., Any]) -> Callable[..., None]:
+        return lambda *args, **kwargs: entries.extend(
+            explain(function, **options)(*args, **kwargs).rewritten
+        )
+
+    observe(call, explaining)
+    return next((each for each in entries if each.reason == DRAWS_DIFFER), None)
