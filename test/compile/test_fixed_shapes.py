@@ -54,10 +54,9 @@ def test_under_inductor_too(index):
 
 def test_a_large_mask_that_travels_as_float16():
     body = "v = ~e & (y > -1); s = x[v]; return F.huber_loss(s, y[v]), s[s > 0].sum()"
-    function, inputs = function_of(body), arguments(900, rows=1001)
+    function, inputs = function_of(body), arguments(900, rows=1001, trains=True)
     assert torchmask.explain(function, static=True)(*inputs).static
-    compiled = torchmask.compile(function, static=True)
-    torch.testing.assert_close(*(programs.observe(f, inputs, True) for f in (compiled, function)))
+    torchmask.verify(function, static=True)(*inputs)
 
 
 @pytest.mark.parametrize("index", [0, 6, 15])

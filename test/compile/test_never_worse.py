@@ -3,7 +3,7 @@
 import copy
 import pickle
 
-import programs
+import comparison
 import pytest
 import torch
 from masked_code import arguments, assert_like_eager, function_of
@@ -57,10 +57,24 @@ def test_a_later_write_changes_nothing_before_it(body, backend):
     assert_like_eager(body, counts=(3, 2, "all"), backend=backend)
 
 
-@pytest.mark.parametrize("seed", [1107, 1353, 1511])
-def test_generated_programs_that_once_failed(seed):
-    """A selection under vmap with static=True, and a checkpoint that reads a written input."""
-    assert programs.check(seed) in ("agrees", "refused, as static=True may")
+def test_a_selection_under_vmap_is_refused():
+    function = function_of("return torch.vmap(lambda t: t[m].sin().sum())(y.t())")
+    with pytest.raises(RuntimeError, match=r"static=True\):"):
+        torchmask.compile(function, backend="aot_eager", static=True)(*arguments())
+
+
+def test_a_checkpoint_that_reads_a_written_input():
+    body = (
+        "s = x[m]; d = y - s.sum(0); y.t()[:, m] = d[m].t(); "
+        "return checkpoint(lambda t: t[m].exp().sum(), d, use_reentrant=False), F.mse_loss(s, s), d"
+    )
+    assert assert_like_eager(body, static=True)
+
+
+def test_a_write_to_an_expanded_selection():
+    body = "s = x[e][:, None].expand(-1, 3); s[1:] *= 2; return s.max(1).values.var(),"
+    calls = [arguments(count, trains=True) for count in (2, 1)]
+    comparison.verdict_on(function_of(body), calls, backend="aot_eager", capacity=1.0)
 
 
 @pytest.mark.parametrize("loss", ["x[x > limit].sum()", "(x[x > limit] * 3).mean()"])
@@ -97,13 +111,10 @@ def test_a_count_is_not_rounded_to_a_half_type():
 
 def test_dynamic_shapes_compile_once():
     function = function_of("y[m] = x[m] * 2; return (x[e] - y[e]).square().mean(),")
-    compiled = torchmask.compile(function, backend="aot_eager", dynamic=True)
+    verifier = torchmask.verify(function, backend="aot_eager", dynamic=True)
     counters.clear()
     for rows in (5, 8, 11):
-        inputs = arguments(4, rows=rows)
-        torch.testing.assert_close(
-            *(programs.observe(f, inputs, True) for f in (compiled, function))
-        )
+        verifier(*arguments(4, rows=rows, trains=True))
     assert counters["stats"]["unique_graphs"] == 1
 
 

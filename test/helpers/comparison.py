@@ -1,7 +1,6 @@
 """Holds a program against eager code with torchmask.verify, with NaN in all padding."""
 
 import contextlib
-import re
 from unittest import mock
 
 import torch
@@ -53,36 +52,44 @@ def name_of(rule):
     return f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
 
 
-def problem_of(verifier, arguments):
-    """None if the two agree. An error of eager code's that compiled code raises too is returned,
-    and a difference, a refusal or a crash of the compiler is raised."""
+def shared_error(verifier, arguments):
+    """The error that eager and compiled code both raise, if any. A difference, a refusal or a crash
+    of the compiler is raised."""
     try:
         verifier(*arguments)
+    except AssertionError:
+        raise
     except Exception as error:
-        if error.__cause__ is None or isinstance(error, AssertionError):
-            raise
-        if STATIC_REFUSAL in str(error.__cause__):
-            raise error.__cause__ from None
+        ours = error.__cause__  # verify chains the two errors
+        if ours is None or STATIC_REFUSAL in str(ours):
+            raise ours or error from None
         return error
     return None
 
 
-def _stock_fails_too(function, arguments, backend, ours):
-    """Only an error is excused, and only by one of its kind. A wrong value is always wrong."""
-    if "compiled code raises" not in str(ours):
+def _kind_of(difference):
+    if not str(difference).startswith("compiled code raises"):
+        return "a wrong value"
+    if str(difference).startswith("compiled code raises no error"):
+        return "no error"
+    return "a crash" if is_compiler_crash(difference.__cause__) else "an error"
+
+
+def _stock_fails_alike(function, calls, options, ours):
+    """An error, or the lack of one, is excused if torch.compile has it. A wrong value never is."""
+    if _kind_of(ours) == "a wrong value":
         return False
     torch.compiler.reset()
+    own = {name: options[name] for name in ("backend", "dynamic") if name in options}
     with mock.patch("torchmask._verify.compile", torch.compile):
+        verifier = torchmask.verify(function, **own)
+        for arguments in calls[:-1]:  # so that it has seen the same sizes
+            with contextlib.suppress(Exception):
+                verifier(*arguments)
         try:
-            problem_of(torchmask.verify(function, backend=backend), arguments)
+            shared_error(verifier, calls[-1])
         except AssertionError as stock:
-            kinds = [re.findall(r"raises no error", str(each)[:32]) for each in (ours, stock)]
-            crashes = [is_compiler_crash(each.__cause__) for each in (ours, stock)]
-            return (
-                "compiled code raises" in str(stock)
-                and kinds[0] == kinds[1]
-                and (crashes[1] or not crashes[0])
-            )
+            return _kind_of(stock) == _kind_of(ours)
     return False
 
 
@@ -94,11 +101,11 @@ def verdict_on(function, calls, reached=None, **options):
     with poisoned_padding(reached):
         for index, arguments in enumerate(calls):
             try:
-                errors.append(problem_of(verifier, arguments))
+                errors.append(shared_error(verifier, arguments))
             except AssertionError as problem:
                 if options.get("static") and ASSUMED in str(problem):
                     is_asserted = True
-                elif _stock_fails_too(function, arguments, options["backend"], problem):
+                elif _stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK
                 else:
                     raise AssertionError(f"call {index}: {str(problem)[:700]}") from problem

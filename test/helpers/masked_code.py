@@ -1,8 +1,10 @@
 """Holds torchmask.compile against eager code, on a body with the arguments of programs.py."""
 
+import comparison
 import programs
 import torch
 from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_leaves
 
 import torchmask
 
@@ -23,16 +25,19 @@ def arguments(count=3, **options):
 def assert_like_eager(body, counts=COUNTS, trains=True, backend="aot_eager", **options):
     """Values, mutated inputs, gradients and errors. Returns whether it was one static graph."""
     function = function_of(body)
-    compiled = torchmask.compile(function, backend=backend, **options)
+    if backend == "inductor":  # as verify does, so that one compilation serves both
+        options["options"] = {"fallback_random": True}
+    verifier = torchmask.verify(function, backend=backend, **options)
     counters.clear()
-    for index, count in enumerate(counts):
-        inputs = arguments(count, poisoned=index == 1)
-        expected = programs.outcome(function, inputs, trains)
-        assert index or not isinstance(expected, Exception), expected
-        problem = programs.disagreement(programs.outcome(compiled, inputs, trains), expected)
-        assert problem is None, f"with {count} selected: {problem}"
+    verifier(*arguments(counts[0], trains=trains))
+    for index, count in enumerate(counts[1:]):
+        comparison.shared_error(verifier, arguments(count, poisoned=index == 0, trains=trains))
+    if counters["stats"]["unique_graphs"] != 1 or counters["graph_break"]:
+        return False
+    compiled = torchmask.compile(function, backend=backend, **options)
+    inputs = arguments(counts[0], trains=trains)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        programs.observe(compiled, arguments(counts[0]), trains)
-    names = {each.name for each in profile.events()}
-    is_one_graph = counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
-    return is_one_graph and not names & COUNTING_ON_THE_HOST
+        outputs = [*tree_leaves(compiled(*inputs)), *inputs]
+        if trains:
+            sum(each.sum() for each in outputs if each.requires_grad).backward()
+    return not {each.name for each in profile.events()} & COUNTING_ON_THE_HOST

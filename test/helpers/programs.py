@@ -1,16 +1,20 @@
 """Draws small masked programs from a seed, and holds torchmask.compile against eager code on them.
 
-For a longer search than the tests make: python test/helpers/programs.py --count 2000
+For a longer search than the tests make: python test/helpers/programs.py --count 5000
 """
 
 import argparse
-import logging
+import contextlib
+import functools
+import math
 import random
 import re
 import sys
-import warnings
-from collections import Counter
+import zlib
 
+import comparison
+import layouts
+import long_run
 import torch
 import torch.utils.checkpoint
 
@@ -22,11 +26,15 @@ ROWS, COLUMNS = 5, 3
 # row masks m and k, and the element mask e. Kinds of value: "rows" is a selection of [?, COLUMNS],
 # "vector" one of [?], "index" a vector of row numbers, "dense" is like x, and "small" is any other.
 # In a template, {kind} is a value of that kind, {same} the first again, and {mask} a row mask.
+# {way} is one of the sweep's ways to select. {unary}, {binary} and {reduction} are from op_db.
 MASKS = ["m", "m", "m", "m", "~m", "k", "(m & k)", "(i > 1)", "(y[:, 0] > 0)"]
-FIRST_STEPS = {"rows": "x[m]", "vector": "x[e]", "index": "i[m]"}
+FIRST_STEPS = {"rows": "{way}(x, m)", "vector": "x[e]", "index": "i[m]"}
 STEPS = {
     "rows": [
-        *["{dense}[{mask}]"] * 4,
+        *["{dense}[{mask}]", "{way}({dense}, {mask})"] * 2,
+        *["{unary}({rows})", "{binary}({rows}, {same}.flip(0))", "{binary}({rows}, w[0])"] * 3,
+        "{rows}.detach() * {same}", "{rows}[:-1] - {same}[1:].detach()", "{rows}.tanh()",
+        "torch.full_like({rows}, 2) + {same}", "{rows}[len({same}) // 2 :]", "{rows}[1:3]",
         "{dense}[{mask}, :]", "{dense}.t()[:, {mask}].t()", "{dense}[{index}]",
         "{dense}.index_select(0, {index})", "{rows} * {same}.sin()", "{rows} + {rows}",
         "{rows} - y[0]", "{rows}.abs().add(1).log()", "{rows}.relu() * w[0]", "{rows} @ w",
@@ -44,7 +52,8 @@ STEPS = {
         "({rows} @ {same}.t()) @ {same}",
     ],
     "vector": [
-        *["{dense}[e]"] * 3,
+        *["{dense}[e]", "{unary}({vector})", "{reduction}({rows}, 1)"] * 3,
+        "{way}({dense}.flatten(), e.flatten())", "{vector}[1:]", "{vector}.flip(0)",
         "{dense}.masked_select(e)", "{dense}.masked_select({mask}[:, None])", "{dense}[{mask}, 1]",
         "{dense}[torch.where(e)]", "{rows}.flatten()", "{rows}.t().reshape(-1)", "{rows}.sum(1)",
         "{rows}[:, 0]", "{rows}.amax(1)", "{rows}.norm(dim=1)", "{vector} * {vector}",
@@ -72,6 +81,10 @@ STEPS = {
             "gt(-1).all()", "square().mean().sqrt()", "min(0).indices", "topk(2, 0).values",
             "var(0, correction=0)",
         )),
+        *["at_each_position({rows})", "at_each_position({vector})", "{reduction}({rows}, 0)"] * 7,
+        "({index} // {mask}.sum()).sum()", "w * (1 / len({rows}))", "torch.trapezoid({vector})",
+        "{rows}.sum() if len({same}) == len({vector}) else w.sum()", "largest_or_zero({rows})",
+        "{rows}.amax(0) if len({same}) else w[0] * 1", "w * math.sqrt(len({vector}) - 1)",
         "{rows}[0]", "{rows}[-1]", "{vector}[1]", "{rows}.t() @ {same}", "{vector} @ {same}",
         "{vector}.sum() / max(len({same}), 1)", "{rows}.squeeze().sum(0)",
         "x[0, 0].new_tensor(1) * {rows}.numel()", "F.mse_loss({rows}, {rows})",
@@ -99,6 +112,43 @@ STEPS = {
 }  # fmt: skip
 
 
+@functools.cache
+def operators_of_op_db():
+    """By kind and name. Each gives float64, and gets arguments inside its domain."""
+    from torch.testing._internal import common_methods_invocations as op_db
+
+    def unary(op, shift):
+        return lambda x: op(x.sigmoid() * 0.8 + shift).double()
+
+    def binary(op, _):
+        return lambda x, y: op(x, y.abs() + 0.5).double()
+
+    def reduction(op, _):
+        return lambda x, dim: op(x, dim=dim).double()
+
+    x, found = torch.ones(2, 2, dtype=torch.float64), {}
+    for wrap, infos, example in (
+        (unary, op_db.unary_ufuncs, [x]),
+        (binary, op_db.binary_ufuncs, [x, x]),
+        (reduction, op_db.reduction_ops, [x, 0]),
+    ):
+        for info in infos:
+            low = getattr(info, "domain", (None,))[0]
+            function = wrap(info.op, max(low or 0, 0) + 0.1)
+            is_own = not str(getattr(info.op, "__module__", "")).startswith("torch.testing")
+            with contextlib.suppress(Exception):  # it takes, or gives, something else
+                if is_own and function(*example).dtype == torch.float64:
+                    found[wrap.__name__, info.full_name] = function
+    return found
+
+
+def largest_or_zero(selection):
+    try:
+        return selection.amax()
+    except (RuntimeError, IndexError):
+        return selection.new_zeros(())
+
+
 def source_of(seed):
     chance = random.Random(seed)
     values = {"dense": ["x", "y"], "rows": [], "vector": [], "index": [], "small": []}
@@ -112,6 +162,12 @@ def source_of(seed):
             name = found[1]
             if name == "mask":
                 return chance.choice(MASKS)
+            if name == "way":
+                return f"WAYS[{chance.choice(list(layouts.WAYS))!r}]"
+            if name in ("unary", "binary", "reduction"):
+                # By rank, so that an operator that another torch adds changes few programs.
+                salt, own = chance.random(), [x for x in operators_of_op_db() if x[0] == name]
+                return f"OPS[{min(own, key=lambda x: zlib.crc32(f'{x}{salt}'.encode()))}]"
             if name.startswith("same"):
                 return chosen[name.partition("_")[2] or "first"]
             while not values[name]:
@@ -125,22 +181,25 @@ def source_of(seed):
         lines.append(f"{name} = {text}" if kind else text)
         values.get(kind, []).append(name)
 
-    for _ in range(chance.randint(1, 4)):
+    for _ in range(chance.randint(1, 3)):
         add(chance.choice(["rows", "rows", "vector", "vector", "dense", None, None]))
-    for _ in range(chance.randint(1, 2)):
-        add("small")
-    results = ", ".join([*values["small"], values["dense"][-1] + " + 0"])
+    add("small")
+    results = ", ".join([*values["small"], *(f"{each} + 0" for each in values["dense"][2:][-1:])])
     return "\n    ".join(["def program(x, y, w, i, m, k, e):", *lines, f"return {results}"])
 
 
 def function_of(source):
     names = {"torch": torch, "torchmask": torchmask, "F": torch.nn.functional}
     names["checkpoint"] = torch.utils.checkpoint.checkpoint
+    names |= {"math": math, "largest_or_zero": largest_or_zero}
+    names["at_each_position"] = layouts.at_each_position
+    names["WAYS"] = {name: way.select for name, way in layouts.WAYS.items()}
+    names["OPS"] = operators_of_op_db() if "OPS[" in source else {}
     exec(source, names)
     return names["program"]
 
 
-def draw_arguments(generator, count, rows=ROWS, poisoned=False):
+def draw_arguments(generator, count, rows=ROWS, poisoned=False, trains=False):
     """`m` selects `count` rows, and `e` as many elements. Dropped places of x may be NaN."""
 
     def mask(size, count):
@@ -151,80 +210,29 @@ def draw_arguments(generator, count, rows=ROWS, poisoned=False):
     m, e = mask(rows, count), mask(rows * COLUMNS, count).view(rows, COLUMNS)
     if poisoned:
         x = x.masked_fill(~(m[:, None] | e), torch.nan)
+    x, y, w = (each.clone().requires_grad_(trains).clone() for each in (x, y, w))  # writable
     i = torch.randint(ROWS, (rows,), generator=generator)
     return x, y, w, i, m, torch.rand(rows, generator=generator) < 0.5, e
 
 
-def observe(function, arguments, trains):
-    """The results, the arguments afterwards, and the gradients of both."""
-    leaves = [
-        each.clone().requires_grad_(trains and each.is_floating_point()) for each in arguments
-    ]
-    copies = [each.clone() for each in leaves]
-    outputs = [*function(*copies), *copies]
-    losses = [
-        (each * torch.linspace(1, 2, each.numel()).view(each.shape)).sum()
-        for each in outputs
-        if each.requires_grad
-    ]
-    return outputs, torch.autograd.grad(sum(losses), leaves[:3]) if trains else ()
-
-
-def outcome(function, arguments, trains):
-    try:
-        return observe(function, arguments, trains)
-    except Exception as error:
-        return error
-
-
-def disagreement(ours, eager):
-    if isinstance(eager, Exception):
-        return None if isinstance(ours, Exception) else f"no error, but eager has {eager!r}"
-    if isinstance(ours, Exception):
-        return f"raises {ours!r}"
-    try:
-        torch.testing.assert_close(ours, eager, equal_nan=True, rtol=1e-6, atol=1e-6)
-    except AssertionError as error:
-        return str(error)
-    return None
-
-
 def check(seed, backend="aot_eager"):
     """Raises AssertionError, or returns what became of the program."""
-    source, chance = source_of(seed), random.Random(seed)
+    source, chance = source_of(seed), random.Random(-seed - 1)
     generator = torch.Generator().manual_seed(seed)
-    trains, dynamic = chance.random() < 0.7, chance.random() < 0.2
-    options = chance.choice([{}, {}, {}, {"static": True}, {"capacity": 1.0}])
+    trains, dynamic = chance.random() < 0.6, chance.random() < 0.1
+    static, packed = {"static": True}, {"capacity": 1.0}
+    options = chance.choice([{}, {}, {}, static, static, static, static, packed, static | packed])
+    if "largest_or_zero" in source:  # static=True asserts, and no except clause catches that
+        options = {}
+    options = options | {"backend": backend, "dynamic": dynamic or None}
     calls = [
-        draw_arguments(generator, count, ROWS + dynamic * (n % 2), poisoned=n == 1)
+        draw_arguments(generator, count, ROWS + dynamic * (n % 2), poisoned=n == 1, trains=trains)
         for n, count in enumerate([2, 3, 1, 0, "all", 4])
     ]
-    eager = [outcome(function_of(source), each, trains) for each in calls]
-    if all(isinstance(each, Exception) for each in eager):
-        return "always an error"
-
-    def compare(compiler, **own):
-        torch.compiler.reset()
-        compiled = compiler(function_of(source), backend=backend, dynamic=dynamic or None, **own)
-        return [outcome(compiled, each, trains) for each in calls]
-
-    results, stock = compare(torchmask.compile, **options), None
-    for index, (ours, expected) in enumerate(zip(results, eager, strict=True)):
-        if options.get("static") and re.search(r"static=True\):|tracing assumed", repr(ours)):
-            return "refused, as static=True may"
-        if problem := disagreement(ours, expected):
-            stock = stock or compare(torch.compile)
-            # Where torch.compile fails too, an error is no worse. A wrong value is always wrong.
-            if (
-                isinstance(stock[index], Exception)
-                == isinstance(ours, Exception)
-                != isinstance(expected, Exception)
-            ):
-                return "differs as torch.compile does"
-            setting = f"seed {seed}, call {index}, {trains=}, {dynamic=}, {options}"
-            alike = "" if disagreement(stock[index], expected) is None else " (torch.compile too)"
-            raise AssertionError(f"{setting}{alike}\n{source}\n{problem[:600]}")
-    return "agrees"
+    try:
+        return comparison.verdict_on(function_of(source), calls, **options)
+    except AssertionError as error:
+        raise AssertionError(f"{trains=}, {options}\n{source}\n{error}") from error
 
 
 def main():
@@ -232,19 +240,10 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--backend", default="aot_eager")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    torch.set_num_threads(1)
-    verdicts = Counter()
-    for seed in range(arguments.first, arguments.first + arguments.count):
-        try:
-            verdicts[check(seed, arguments.backend)] += 1
-        except AssertionError as error:
-            verdicts["FAILED"] += 1
-            print(error, end="\n\n", flush=True)
-    print(dict(verdicts))
-    return int("FAILED" in verdicts)
+    arguments = long_run.parse(parser)
+    seeds = range(arguments.first, arguments.first + arguments.count)
+    jobs = ((f"seed {each}", functools.partial(check, each, arguments.backend)) for each in seeds)
+    return int(long_run.run(jobs, arguments) > 0)
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ def test_a_build_without_cuda_runs_and_says_how_to_add_it(tmp_path):
 
 
 def test_it_is_imported_after_every_module_that_it_waits_for():
-    code = "import torchmask; print(*torchmask._compat.imports._waiting, sep=', ')"
+    code = "import torchmask; print(*torchmask._compat.hooks._waiting, sep=', ')"
     awaited = python("-c", code).stdout.strip()
     assert "torch.distributed.tensor" in awaited
     done = python("-c", f"import {awaited}\n{code}")

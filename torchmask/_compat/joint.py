@@ -77,6 +77,15 @@ def _decompositions() -> dict[Any, Any]:
         return select_decomp_table()
 
 
+def _interpreted(module: GraphModule, inputs: Any) -> Any:
+    """A real tensor may have other strides than its fake one, so a view must be free to copy."""
+    for view in (aten.view.default, UNCHECKED_VIEW.default):
+        for node in module.graph.find_nodes(op="call_function", target=view):
+            node.target = aten.reshape.default
+    module.recompile()
+    return boxed_nop(module, inputs)
+
+
 def with_aot_eager(first: Transform, last: Transform) -> Callable[..., Any]:
     def transformed(module: GraphModule) -> GraphModule:
         first(module.graph)
@@ -85,8 +94,8 @@ def with_aot_eager(first: Transform, last: Transform) -> Callable[..., Any]:
         return module
 
     return aot_autograd(
-        fw_compiler=boxed_nop,
-        inference_compiler=lambda module, inputs: boxed_nop(transformed(module), inputs),
+        fw_compiler=_interpreted,
+        inference_compiler=lambda module, inputs: _interpreted(transformed(module), inputs),
         partition_fn=lambda module, *args, **kwargs: min_cut_rematerialization_partition(
             transformed(module), *args, **kwargs
         ),

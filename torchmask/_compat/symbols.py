@@ -1,6 +1,7 @@
 """What torch's ShapeEnv knows and assumes about sizes that depend on data. It imports sympy."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = ["FloorDiv", "Max", "Min"]
@@ -149,7 +151,8 @@ def watching_guards(shape_env: Any, notify: Callable[[set[Any]], None]) -> Itera
         number: Any, size_oblivious: bool = False, fallback_value: bool | None = None
     ) -> Any:
         answer = evaluate(number, size_oblivious, fallback_value)
-        if fallback_value is None and (counts := counts_in(number._expr)):
+        is_branch = number.pytype is bool and fallback_value is None
+        if is_branch and (counts := counts_in(number._expr)):
             notify(counts)
         return answer
 
@@ -161,11 +164,15 @@ def watching_guards(shape_env: Any, notify: Callable[[set[Any]], None]) -> Itera
 
 
 def has_counts(shape_env: Any) -> bool:
-    return any(map(counts_in, shape_env.var_to_range))
+    kinds = SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT
+    return any(symbol_is_type(each, kinds) for each in shape_env.var_to_range)
 
 
-def is_guard_on_a_count(error: BaseException) -> bool:
-    return isinstance(error, GuardOnDataDependentSymNode)
+def is_about_a_count(error: BaseException) -> bool:
+    """torch writes a count as u0, u1 and so on. This only chooses the wording of a refusal."""
+    return isinstance(error, GuardOnDataDependentSymNode) or bool(
+        re.search(r"\bu\d+\b", str(error))
+    )
 
 
 def is_lost_count(error: BaseException) -> bool:

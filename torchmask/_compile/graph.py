@@ -1,7 +1,9 @@
 """Questions about a graph that dynamo captured. Where the answer is unknown, it is the safe one."""
 
+import math
 import operator
 from collections.abc import Iterable
+from fractions import Fraction
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -29,7 +31,7 @@ def tag_with_site(node: Node, site: Site) -> None:
 
 
 def site_of(node: Node) -> Site | None:
-    """Of a captured selection, in dynamo's graph or in the joint one."""
+    """Of a selection, in dynamo's graph or in the joint one."""
     found = joint.tag_of(node, "torchmask")
     return Site(*found) if found else None
 
@@ -98,6 +100,16 @@ def squeezed_dims(node: Node) -> list[tuple[Node, int]]:
 
 def is_one(size: Any) -> bool:
     return statically_known_true(size == 1)
+
+
+def rows_within(capacity: int | float, size: Any) -> Any:
+    """What `capacity` allows of `size` rows. A symbolic size is kept out of floating point."""
+    if isinstance(capacity, int):
+        return torch.sym_min(capacity, size)
+    if isinstance(size, int):
+        return math.ceil(capacity * size)
+    share = Fraction(capacity).limit_denominator(2**24) or Fraction(1, 2**24)
+    return (size * share.numerator + share.denominator - 1) // share.denominator
 
 
 def broadcasts_to(shape: Any, target: Any) -> bool:

@@ -1,6 +1,5 @@
 """Finds a linear layer whose logits feed only a cross entropy, and has it skip the ignored rows."""
 
-import math
 import operator
 from typing import Any
 
@@ -11,7 +10,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from torchmask._compat import symbols
-from torchmask._compile.graph import arguments_of, name_of, tensor_of, unchanged_between
+from torchmask._compile.graph import (
+    arguments_of,
+    name_of,
+    rows_within,
+    tensor_of,
+    unchanged_between,
+)
 from torchmask._ops.head import head_loss
 
 _RESHAPES = ("view", "reshape", "flatten")
@@ -35,10 +40,7 @@ def skip_ignored_rows(
         hidden = hidden[index]
     hidden = hidden.reshape(*target.shape, hidden.shape[-1])
     tensors = [each if each is None else each.to(dtypes[0]) for each in (hidden, *parameters)]
-    rows = target.numel()
-    if capacity is not None:
-        capacity = math.ceil(capacity * rows) if isinstance(capacity, float) else capacity
-        capacity = torch.sym_min(capacity, rows)
+    capacity = None if capacity is None else rows_within(capacity, target.numel())
     reduction, ignore_index, smoothing = options
     return head_loss(tensors, target, reduction, ignore_index, smoothing, capacity, True).to(
         dtypes[1]

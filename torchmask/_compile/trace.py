@@ -89,16 +89,19 @@ class Trace:
         if not self.backend.static and self.frame.a_caller_may_catch():
             return False
         self.captured[node] = site
-        tag_with_site(node, site)
         return True
 
     def observe(self, node: Node, operands: Any, result: Any) -> None:
-        if self.backend.static or not symbols.has_counts(self.frame.shape_env):
+        if not symbols.has_counts(self.frame.shape_env):
             return
-        counts = symbols.original_counts_in([operands, result])
-        if counts and self.frame.may_catch():
+        given, counts = map(symbols.original_counts_in, (operands, [operands, result]))
+        if node in self.captured or counts - given:  # with fullgraph=True, dynamo captures too
+            tag_with_site(node, self.frame.current_site())
+        if self.backend.static or not counts:
+            return
+        if self.frame.may_catch():
             self._python_sees(counts, "an error on a count could be caught here")
-        elif counts and assumptions.is_visible_arithmetic(node, joint.leaves(operands)):
+        elif assumptions.is_visible_arithmetic(node, joint.leaves(operands)):
             self._python_sees(counts, "Python compares a count, or could fail on one")
 
     @property
@@ -164,7 +167,7 @@ class Trace:
         if symbols.is_lost_count(error):
             return True
         if self.has_reached_backend:
-            return symbols.is_guard_on_a_count(error)
+            return symbols.is_about_a_count(error)
         has_counts = bool(symbols.counts_in(self.frame.last_operands))
         return has_counts and frames.is_error_of_an_operator(error)
 

@@ -77,11 +77,12 @@ def _copy(call: Call, in_float64: bool) -> tuple[Call, dict[str, Tensor]]:
     memo: dict[int, Any] = {}
     leaves = {}
     for name, tensor in _tensors_in(_state_of(call)).items():
-        twin = copy.deepcopy(tensor.detach(), memo)
+        is_dense = tensor.layout == torch.strided
+        twin = copy.deepcopy(tensor.detach(), memo) if is_dense else tensor.detach().clone()
         twin = twin.double() if in_float64 and twin.is_floating_point() else twin
         if isinstance(tensor, nn.Parameter):
             twin = nn.Parameter(twin, tensor.requires_grad)
-        if tensor.is_leaf or 0 in tensor.stride():
+        if tensor.is_leaf or not is_dense or 0 in tensor.stride():
             leaves[name] = twin.requires_grad_(tensor.requires_grad)
             if tensor.is_leaf and tensor.grad is not None:
                 twin.grad = tensor.grad.to(twin.dtype, copy=True)
@@ -135,6 +136,7 @@ def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values:
     if not (roots and leaves):
         return {}
     # Each element has its own weight, so that two that change places are noticed.
+    roots = [x.to_dense() for x in roots]
     weights = [torch.linspace(1, 2, x.numel()).view(x.shape).to(x) for x in roots]
     weights = [each * (1 + index / 8) for index, each in enumerate(weights)]
     try:

@@ -94,7 +94,7 @@ def _variance_and_mean(
     count = _count(cx, x, dims)
     mean = wide.filled(0, dims).sum(dims, keepdim=True) / count
     squares = Padded((wide.data - mean).abs().square(), x.layouts).filled(0, dims)
-    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    freedom = (count.double() - (1 if correction is None else correction)).clamp(min=0)
     variance = squares.sum(dims, keepdim) / freedom
     return [reduced(x, variance, dims), reduced(x, mean.view(variance.shape), dims)]
 

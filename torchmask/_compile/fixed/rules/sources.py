@@ -1,6 +1,5 @@
 """Where a size or a number that depends on data comes from."""
 
-import math
 from typing import Any
 
 import sympy
@@ -13,6 +12,7 @@ from torchmask._compile.checks import check
 from torchmask._compile.fixed import bools
 from torchmask._compile.fixed.context import Context, Result, is_dynamic, rule
 from torchmask._compile.fixed.layout import Layout, Padded
+from torchmask._compile.graph import rows_within
 from torchmask._library import ops
 
 aten = torch.ops.aten
@@ -42,9 +42,7 @@ def within_capacity(cx: Context, layout: Layout) -> Layout:
         return layout
 
     def make() -> Layout:
-        rows = capacity if isinstance(capacity, int) else math.ceil(capacity * layout.slots)
-        if isinstance(rows, int) and isinstance(layout.slots, int):
-            rows = min(rows, layout.slots)
+        rows = rows_within(capacity, layout.slots)
         cx.checks.require(
             layout.length <= symbols.expression(rows),
             "a mask selects more positions than capacity allows",

@@ -51,7 +51,9 @@ def missing_from(reached):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="`rules`, `op_db` or its operators; by default all")
+    parser.add_argument(
+        "names", nargs="*", help="`rules`, `op_db` or its operators; by default all"
+    )
     parser.add_argument("--backend", default="aot_eager", help="inductor takes a seeded tenth")
     arguments = long_run.parse(parser)
     reached, is_sampled = set(), arguments.backend == "inductor" and not arguments.names

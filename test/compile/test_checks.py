@@ -1,0 +1,63 @@
+"""The one owner of checks, and the words for what static=True has assumed."""
+
+import sys
+
+import pytest
+import sympy
+import torch
+
+import torchmask
+from tools.toolchain import ROOT
+from torchmask._compile.checks import Checks, check
+from torchmask._compile.fixed.counts import Counts
+
+YES, NO = torch.tensor(True), torch.tensor(False)
+
+
+def checks_on(value):
+    counts = Counts()
+    return Checks(counts), counts.new(torch.tensor(value), origin=None, most=100)
+
+
+def test_nothing_else_emits_an_assert():
+    sources = (ROOT / "torchmask/_compile").rglob("*.py")
+    assert [each.name for each in sources if "assert_on_device" in each.read_text()] == [
+        "checks.py"
+    ]
+
+
+def test_a_check_applies_only_where_its_condition_holds():
+    holds = torch.tensor([True, False])
+    check(holds, "unused", when=holds)
+    with pytest.raises(RuntimeError, match="torchmask: a 'quoted' word"):
+        check(holds, 'a "quoted" word', when=YES)
+
+
+def test_a_fact_on_a_path_that_is_not_taken_neither_fails_nor_proves():
+    checks, count = checks_on(0)
+    checks.require(count >= 2, "too few", when=NO)
+    assert checks.proves(count >= 1, when=NO)
+    assert not checks.proves(count >= 1)
+    with pytest.raises(RuntimeError, match="too few"):
+        checks.require(count >= 2, "too few", when=YES)
+
+
+def test_only_what_eager_code_requires_proves_anything():
+    checks, count = checks_on(5)
+    checks.confirm(count >= 4, "unused")
+    assert not checks.proves(count >= 4)
+    checks.require(sympy.Eq(count, 5), "unused")
+    assert checks.proves(count >= 4) and checks.proves(count >= 4, when=NO)
+
+
+def product(x, m, k):
+    return x[m] @ x[k]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="bytecode has no columns")
+def test_an_assumption_names_its_selections():
+    x, line = torch.arange(4.0), product.__code__.co_firstlineno + 1
+    with pytest.raises(RuntimeError) as raised:
+        torchmask.compile(product, static=True, backend="aot_eager")(x, x > 0, x > 1)
+    place = f"(test_checks.py:{line})"
+    assert f"`x[m]` {place} and `x[k]` {place} must select the same number" in str(raised.value)
