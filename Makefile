@@ -5,7 +5,7 @@ PY := $(VENV)/bin/python
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build demo test test-cuda lint bench check-install compile_commands.json clean
+.PHONY: build demo test test-cuda sweep lint bench check-install compile_commands.json clean
 
 build: $(VENV)/build.installed $(VENV)/editable
 	$(PY) setup.py --quiet build_ext --inplace
@@ -19,6 +19,24 @@ test: build lint
 
 test-cuda: build $(VENV)/test.installed
 	$(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
+
+# Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
+SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs
+.PHONY: $(SWEEPS)
+sweep: $(SWEEPS)
+$(SWEEPS): build $(VENV)/test.installed
+
+sweep-rules:
+	$(PY) test/sweep/sweep.py rules $(SWEEP_ARGS)
+
+sweep-op-db:
+	$(PY) test/sweep/sweep.py op_db $(SWEEP_ARGS)
+
+sweep-inductor:
+	$(PY) test/sweep/sweep.py --backend inductor $(SWEEP_ARGS)
+
+sweep-programs:
+	$(PY) test/helpers/programs.py --count 5000 $(SWEEP_ARGS)
 
 lint: $(VENV)/test.installed
 	$(PY) -m tools.lint

@@ -49,6 +49,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "bool": sweep.bool_algebra,
     "fusion": fusion.cases,
     "compile": compiled.cases,
+    "machinery": compiled.machinery,
     "models": models.cases,
 }
 ROUNDS = {"targets": 61, "filters": 31, "streams": 31, "models": 31}

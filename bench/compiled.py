@@ -1,11 +1,14 @@
 """Ordinary masked code under torchmask.compile and under torch.compile, forward and backward."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -86,6 +89,43 @@ def cases() -> Iterator[Case]:
             steps = {each: _step(own, *inputs) for each, own in compiled.items()}
             goal = 2 if function is log_depth and percent == 50 else 0.95
             yield Case(f"{name}, {percent}%", steps, {STOCK: goal}, tolerance=1e-3)
+
+
+def row_sum(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
+    return x[m].sum(0).square().sum()
+
+
+def row_assignment(x: Tensor, rows: Tensor, m: Tensor) -> Tensor:
+    y = x.clone()
+    y[m] = rows
+    return y.square().mean()
+
+
+def scatter(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
+    return other.masked_scatter(m, x).square().mean()
+
+
+def machinery() -> Iterator[Case]:
+    """Each part that does what another part could, against the compiler with that part off."""
+    rows, flat = torch.rand(4096, 256), torch.rand(1 << 20)
+    by_row, by_element = torch.rand(4096) < 0.5, torch.rand(1 << 20) < 0.5
+    early = mock.patch("torchmask._compile.stages.rewrite", return_value=[])
+    halves = mock.patch("torchmask._compile.fixed.bools.WORTH_CONVERTING", 1 << 62)
+    for name, function, switch, x, other, mask in (
+        ("early reduction, [4K,256]", row_sum, early, rows, rows, by_row),
+        ("early assignment, [4K,256]", row_assignment, early, rows, rows[by_row], by_row),
+        ("early masked_scatter, 1M", scatter, early, flat, flat, by_element),
+        ("float16 mask in a padded L1 loss, 1M", l1, halves, flat, flat + 1, by_element),
+    ):
+        torch.compiler.reset()
+        steps, inputs = {}, (x.clone().requires_grad_(), other, mask)
+        for contender, state in ((OURS, contextlib.nullcontext()), ("without", switch)):
+            # Dynamo keeps compiled code by code object, and the caches know nothing of the switch.
+            twin = FunctionType(function.__code__.replace(), globals())
+            steps[contender] = _step(torchmask.compile(twin), *inputs)
+            with state, mock.patch.object(torch.compiler.config, "force_disable_caches", True):
+                steps[contender]()
+        yield Case(name, steps, {"without": 1.1}, tolerance=1e-3)
 
 
 def _seconds_to_compile(compiler: str, terms: int) -> float:

@@ -47,7 +47,7 @@ sys.modules.update(
     {f"{__name__}.{old}": sys.modules[__name__] for old in ("_bool", "_masked", "_reduce")}
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Normalize",

@@ -4,7 +4,6 @@ import re
 
 import programs
 import pytest
-import torch
 from masked_code import arguments, assert_like_eager, function_of
 
 import torchmask

@@ -1,4 +1,4 @@
-"""What a decision rests on is guarded, and a removed graph break uncovers no fault of inductor's."""
+"""What a decision rests on is guarded, and removing a break uncovers no fault of inductor's."""
 
 import math
 

@@ -93,7 +93,7 @@ ARITHMETIC = [
 def test_arithmetic_that_can_fail_raises_pythons_error(function, error):
     compiled = torchmask.compile(function, backend="aot_eager")
     torch.testing.assert_close(compiled(*CALLS[0]), function(*CALLS[0]))
-    with pytest.raises(Exception, match="zero|negative power|domain|nonnegative") as stock:
+    with pytest.raises(Exception, match=r"zero|negative power|domain|nonnegative") as stock:
         torch.compile(function, backend="aot_eager")(X, X < 0)
     with pytest.raises(stock.type):
         compiled(X, X < 0)

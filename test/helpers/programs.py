@@ -237,11 +237,10 @@ def check(seed, backend="aot_eager"):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--backend", default="aot_eager")
     arguments = long_run.parse(parser)
-    seeds = range(arguments.first, arguments.first + arguments.count)
+    seeds = range(arguments.first + arguments.count)
     jobs = ((f"seed {each}", functools.partial(check, each, arguments.backend)) for each in seeds)
     return int(long_run.run(jobs, arguments) > 0)
 

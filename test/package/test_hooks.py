@@ -90,7 +90,7 @@ with pytest.raises(RuntimeError, match="static=True.*cannot steer"):
 
 
 def test_the_installed_torch_has_each_name():
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
 
     assert all(each is not None for each in operator.attrgetter(*frames.NAMES_IN_TORCH)(torch))
 

@@ -11,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 SAMPLES, LARGEST = 3, 300
+# In eager code these crash the process on sizes that do not fit, so they get only ones that do.
+TRUST_THEIR_SIZES = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 
 
 class Case(NamedTuple):
@@ -109,5 +111,6 @@ def cases_of(name, info):
                 for x in positions
             ]
             calls = [(mask, *tensors) for mask in layouts.masks(some + 2, some, generator)]
+            calls = calls[:1] if name in TRUST_THEIR_SIZES else calls
             label = f"{name}, sample {number}, {way} along {dim} at {chosen}"
             yield Case(label, program, calls)

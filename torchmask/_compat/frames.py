@@ -208,7 +208,7 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
         finally:
             steering.frame.in_operator = outer
 
-    translators.run = steered_trace  # type: ignore[method-assign]
+    translators.run = steered_trace  # type: ignore[assignment]
     utils.run_node = steered_node
 
 

@@ -95,6 +95,15 @@ def assumptions(shape_env: Any) -> list[Any]:
     return found
 
 
+def assumed_constant(size: Any) -> int | None:
+    """For a formula that was taken to equal a constant, which the ShapeEnv could not solve."""
+    shape_env = size.node.shape_env
+    facts = (current(shape_env, each) for each in assumptions(shape_env))
+    equal = {x.canonical.lhs: x.canonical.rhs for x in facts if isinstance(x, sympy.Eq)}
+    found = equal.get(expression(size))
+    return int(found) if found is not None and found.is_Integer else None
+
+
 def current(shape_env: Any, fact: Any) -> Any:
     return shape_env.replace(fact)
 

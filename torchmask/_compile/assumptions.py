@@ -73,22 +73,27 @@ _NEVER_FAILING = {
     *(getattr(torch, f"sym_{name}") for name in ("max", "min", "float", "int", "sum", "not")),
     *(math.floor, math.ceil, math.trunc, round, abs),
 }
-# For a function that Python defines only for some numbers: whether these are among them.
-_DOMAINS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ["truediv", "floordiv", "mod", "itruediv", "ifloordiv", "imod"], lambda _, b: b != 0
-    ),
-    **dict.fromkeys(["pow", "ipow"], lambda a, b: _is_real_power(a, b)),
-    "sqrt": lambda a: a >= 0,
-    **dict.fromkeys(["log", "log2"], lambda a: a > 0),
-    **dict.fromkeys(["lshift", "rshift"], lambda _, b: b >= 0),
-}
+
+
+def _has_a_divisor(_: Any, divisor: Any) -> Any:
+    return divisor != 0
 
 
 def _is_real_power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int):
         return exponent >= 0 or base != 0
     return (base > 0) | ((base == 0) & (exponent >= 0))
+
+
+# For a function that Python defines only for some numbers: whether these are among them.
+_DOMAINS: dict[str, Callable[..., Any]] = {
+    **{f"{i}{name}": _has_a_divisor for name in ("truediv", "floordiv", "mod") for i in ("", "i")},
+    "pow": _is_real_power,
+    "ipow": _is_real_power,
+    "sqrt": lambda a: a >= 0,
+    "log": lambda a: a > 0,
+    "log2": lambda a: a > 0,
+}
 
 
 def domain_of(node: Node) -> Callable[..., Any] | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmask._verify.run import Outcome
 
 _MOST_LINES = 8
+_NOISE_OF_FLOAT64 = 1e-12  # no wider type can show what a cancellation has cost
 _TIMES_EAGER_ERROR = 8  # compiled code may round this much worse than eager code was seen to
 
 
@@ -24,6 +25,7 @@ class Tolerance(NamedTuple):
         share = eps**0.5 / 2
         rtol = share if self.rtol is None else self.rtol
         atol = share * _largest(expected) / 8 + 8 * eps * noise_from
+        atol += _NOISE_OF_FLOAT64 if eps < 1e-15 else 0
         return (atol if self.atol is None else self.atol) + rtol * expected.abs()
 
 
@@ -78,6 +80,10 @@ def _difference(
     )
 
 
+def _or_zeros(gradient: Any, like: Any) -> Tensor:
+    return torch.zeros_like(like) if gradient is None else gradient
+
+
 def differences(
     compiled: Outcome, eager: Outcome, tolerance: Tolerance, exact: Outcome | None
 ) -> list[str]:
@@ -86,8 +92,8 @@ def differences(
     found = [f"{name} is missing" for name in eager.values if name not in compiled.values]
     found += [f"{name} should not exist" for name in compiled.values if name not in eager.values]
     for name in filter(compiled.values.__contains__, eager.values):
-        values = (each.values.get(name) for each in (compiled, eager, exact))
-        if problem := _difference(*values, tolerance=tolerance, noise_from=0):
+        ours, expected = compiled.values[name], eager.values[name]
+        if problem := _difference(ours, expected, exact.values.get(name), tolerance, noise_from=0):
             found.append(f"{name} {problem}")
     # A gradient that should be zero is left with the rounding of the others.
     sizes = [_largest(_widened(each)) for each in eager.gradients.values() if each is not None]
@@ -95,8 +101,7 @@ def differences(
         ours, expected = compiled.gradients.get(name), eager.gradients.get(name)
         if ours is None and expected is None:
             continue
-        ours = torch.zeros_like(expected) if ours is None else ours
-        expected = torch.zeros_like(ours) if expected is None else expected
+        ours, expected = _or_zeros(ours, like=expected), _or_zeros(expected, like=ours)
         noise_from = max(sizes, default=0)
         if problem := _difference(ours, expected, exact.gradients.get(name), tolerance, noise_from):
             found.append(f"{name} {problem}")

@@ -23,10 +23,17 @@ def conform(cx: Context, result: Result, traced: Any) -> Any:
         raise TypeError("a rule must return a layout, or None, for each dimension")
     if result.data.device != traced.device:
         cx.refuse("moves a selection or its count to another device")
+    is_returned = any(user.op == "output" for user in cx.node.users)
     for dim, size in enumerate(traced.shape):
-        result = _with_size(cx, result, dim, size)
+        result = _with_size(cx, result, dim, _size_to_return(size) if is_returned else size)
     data = result.data.to(traced.dtype)
     return Padded(data if any(result.layouts) else _with_strides_of(traced, data), result.layouts)
+
+
+def _size_to_return(size: Any) -> Any:
+    """The gradient of y in x[m][1:] * y was traced with the slice's length, taken to be y's."""
+    assumed = symbols.assumed_constant(size) if is_dynamic(size) else None
+    return size if assumed is None else assumed
 
 
 def _with_size(cx: Context, result: Padded, dim: int, size: Any) -> Padded:

@@ -1,8 +1,8 @@
 """Whether padding is worth it. It does all the work that a full mask would, even for an empty one.
 
 The figures are rough nanoseconds on one CPU core. They are held against what stock PyTorch spends
-on the selections themselves when nearly nothing is kept, which is its best case. Sizes stay symbolic,
-so the graph is guarded on the comparison, and is weighed again where the answer changes.
+on the selections themselves when nearly nothing is kept, which is its best case. Sizes stay
+symbolic, so the graph is guarded on the comparison, and weighed again where the answer changes.
 """
 
 import functools
@@ -52,7 +52,7 @@ def _tensors(*nodes: Node) -> list[Tensor]:
 
 def _numel(*nodes: Node) -> Any:
     """Of the largest tensor among their results."""
-    sizes = {symbols.expression(each.numel()): each.numel() for each in _tensors(*nodes)}
+    sizes: Any = {symbols.expression(each.numel()): each.numel() for each in _tensors(*nodes)}
     return functools.reduce(torch.sym_max, sizes.values()) if sizes else 0
 
 

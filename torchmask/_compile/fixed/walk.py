@@ -110,7 +110,7 @@ class Walk:
             return traced
         args, options = map_arg((node.args, node.kwargs), self._load)
         if node.target is operator.getitem:
-            return operator.getitem(*args)  # type: ignore[call-overload]
+            return operator.getitem(*args)
         operands = joint.leaves([args, dict(options)])
         self._cx.operands = [each for each in operands if isinstance(each, Padded)]
         return apply_rule(self._cx, args, options)

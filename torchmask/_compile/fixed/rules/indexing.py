@@ -26,7 +26,8 @@ def _is_mask(index: Any) -> bool:
 
 
 def _slots(cx: Context, x: Padded, dim: int, index: Padded, may_be_negative: bool = True) -> Tensor:
-    positions, layout = index.filled(0), x.layouts[dim]
+    positions = index.filled(0)
+    layout: Layout | None = x.layouts[dim]
     if layout is None:
         return positions
     count = cx.tensor(layout.length)

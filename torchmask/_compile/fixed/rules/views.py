@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmask._compat import joint, symbols
-from torchmask._compile.fixed.context import Context, is_dynamic, is_one, rule
+from torchmask._compile.fixed.context import Context, is_dynamic, rule
 from torchmask._compile.fixed.layout import Layout, Padded, along
 
 aten, prims = torch.ops.aten, torch.ops.prims
