@@ -1,5 +1,6 @@
 """What a decision rests on is guarded, and removing a break uncovers no fault of inductor's."""
 
+import contextlib
 import math
 
 import pytest
@@ -153,3 +154,77 @@ def test_two_calls_of_another_librarys_operator_may_differ(trains):
         return [x[every_other(x.detach())].exp().sum() for _ in range(2)]
 
     torchmask.verify(step, backend="aot_eager")(torch.rand(12, requires_grad=trains))
+
+
+def test_nor_are_they_merged_behind_a_function():
+    hidden = torch.compiler.allow_in_graph(lambda x: every_other(x))
+
+    def step(x):
+        masks = hidden(x.detach()), torch.ops.test_guards.every_other(x.detach())
+        return [x[each].exp().sum() for each in masks]
+
+    torchmask.verify(step, backend="aot_eager")(torch.rand(12, requires_grad=True))
+
+
+def gradient_of(function, compiler, *others, afterwards=lambda: None):
+    x = torch.arange(1.0, 5.0, requires_grad=True)
+    loss = compiler(function)(x, torch.arange(4) == 1, *others)[0]
+    afterwards()
+    return torch.autograd.grad(loss, x)
+
+
+def test_the_caller_may_write_to_an_input_before_backward():
+    def step(x, m, first, second):
+        advanced, kept = first + 1, second.clone()
+        return [x[m].exp().sum() + (x * advanced).sum() + (x * kept).sum()]
+
+    def gradient(compiler):
+        states = torch.ones(4), torch.ones(4)
+        return gradient_of(step, compiler, *states, afterwards=lambda: [x.add_(5) for x in states])
+
+    torch.testing.assert_close(gradient(torchmask.compile), gradient(lambda step: step))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_result_that_backward_is_not_called_on_adds_no_nan(backend):
+    def step(x, m):
+        return x.square().mean(), x[m].std()
+
+    counters.clear()
+    ours = gradient_of(step, lambda step: torchmask.compile(step, backend=backend))
+    assert not counters["graph_break"]
+    torch.testing.assert_close(ours, gradient_of(step, lambda step: step))
+
+
+def test_the_compiled_code_may_differentiate_by_an_intermediate():
+    def step(x, m):
+        hidden = x * 2
+        return torch.autograd.grad(hidden[m].exp().sum(), hidden)
+
+    torchmask.verify(step, backend="aot_eager")(
+        torch.rand(4, requires_grad=True), torch.rand(4) < 2
+    )
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_copy_that_is_a_view_for_one_row(static):
+    def step(x, m):
+        rows = x[m]
+        rows.t().contiguous().add_(1)
+        return rows.sum()
+
+    verifier = torchmask.verify(step, backend="aot_eager", static=static)
+    verifier(torch.rand(4, 2), torch.arange(4) < 2)
+    asserts = pytest.raises(AssertionError, match="must not have 1 element")
+    with asserts if static else contextlib.nullcontext():
+        verifier(torch.rand(4, 2), torch.arange(4) < 1)
+
+
+def test_a_capacity_does_not_bound_backward_of_an_assignment():
+    def step(x, m, value):
+        y = x.clone()
+        y[:, m] = value
+        return y.square().sum()
+
+    arguments = torch.rand(2, 8), torch.arange(8) < 7, torch.tensor(2.0, requires_grad=True)
+    torchmask.verify(step, backend="aot_eager", capacity=2)(*arguments)

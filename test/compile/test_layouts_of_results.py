@@ -38,11 +38,22 @@ def test_an_operator_with_a_shortcut_for_nothing_proves_nothing():
     assert not assert_like_eager("return torch.trapezoid(x[e]),")
 
 
-def test_an_unchecked_gather_from_nothing_fails():
-    function = function_of("return F.interpolate(x[e][None, None], size=5, mode='linear'),")
+@pytest.mark.parametrize("source", ["x[e][None, None]", "x[m][None]"])
+def test_what_needs_elements_fails_on_nothing(source):
+    function = function_of(f"return F.interpolate({source}, size=5, mode='linear').sum(),")
     compiled = torchmask.compile(function, backend="aot_eager", static=True)
-    with pytest.raises(RuntimeError, match="out of range"):
+    with pytest.raises(RuntimeError, match="torchmask: "):
         compiled(*arguments(0))
+
+
+def test_a_fractional_correction_keeps_float64_precision():
+    function = function_of("return (x[e] * 2).var(correction=0.3)")
+    torchmask.verify(function, backend="aot_eager", rtol=1e-12, atol=0)(*arguments())
+
+
+def test_a_slice_may_meet_a_tensor_of_fixed_size():
+    function = function_of("return (x[m][1:] * w).sum()")
+    torchmask.verify(function, backend="aot_eager", static=True)(*arguments(4, trains=True))
 
 
 def test_the_type_of_each_rule_rules_out_a_bare_tensor():

@@ -1,6 +1,9 @@
 """torchmask.verify finds each kind of difference, and raises no false alarm."""
 
+import collections
 import copy
+import dataclasses
+import logging
 import random
 
 import pytest
@@ -151,3 +154,47 @@ def test_it_still_compiles_past_the_recompile_limit():
         verifier(torch.ones([1] * rank))
     with pytest.raises(AssertionError):
         verifier(torch.ones([1] * 11))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + off(1)).masked_fill(x > 3, -1e9),
+        lambda x: (x / 10 > 0.1) * x + off(0.5),
+        lambda x: Slotted(x + off(1)),
+        lambda x: {(0, 1): collections.deque([x + off(1)])},
+    ],
+    ids=["a filler", "a threshold", "slots", "containers"],
+)
+def test_a_difference_that_could_hide(function):
+    with pytest.raises(AssertionError, match="differs"):
+        verify(function)(X)
+
+
+def test_arguments_still_share_their_memory():
+    def step(y, z):
+        y.add_(1)
+        return z + off(1)
+
+    memory = torch.ones(3)
+    with pytest.raises(AssertionError, match="it is 3, but should be 2"):
+        verify(step, backend="eager")(memory[:], memory[:])
+
+
+def test_a_module_with_unusual_attributes():
+    class Unusual(nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, x):
+            loss = (super().forward(x) + self._average).mean()
+            loss.backward()
+            return loss
+
+    module = Unusual(2)
+    module.log, module._average = logging.getLogger("test_verify"), X[:2] + 1
+    assert verify(module)(X.detach()) is None and module.has_uninitialized_params()

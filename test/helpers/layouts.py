@@ -13,8 +13,13 @@ class Way(NamedTuple):
     count_for: Callable  # how many positions give this length, or None if no number does
 
 
+def _other(x):
+    """Floats are scaled, since torch leaves the order of ties open."""
+    return x.flip(0) * 0.97 if x.is_floating_point() else x.flip(0)
+
+
 def _interleaved(x, m):
-    return torch.stack([x[m], x.flip(0)[m]], 1).flatten(0, 1)
+    return torch.stack([x[m], _other(x)[m]], 1).flatten(0, 1)
 
 
 WAYS = {
@@ -23,11 +28,11 @@ WAYS = {
     "flipped": Way(lambda x, m: x[m].flip(0), lambda n: n),
     "sorted": Way(lambda x, m: x[m].sort(dim=0, stable=True).values, lambda n: n),
     "joined": Way(
-        lambda x, m: torch.cat([x[m], x.flip(0)[m]]), lambda n: None if n % 2 else n // 2
+        lambda x, m: torch.cat([x[m], _other(x)[m]]), lambda n: None if n % 2 else n // 2
     ),
     "strided": Way(lambda x, m: x[m][::2], lambda n: 2 * n - 1),
     "interleaved": Way(_interleaved, lambda n: None if n % 2 else n // 2),
-    "prefixed": Way(lambda x, m: torch.cat([x[:1], x[m]]), lambda n: n - 1 or None),
+    "prefixed": Way(lambda x, m: torch.cat([_other(x)[:1], x[m]]), lambda n: n - 1 or None),
     "head": Way(lambda x, m: x[m][:-1], lambda n: n + 1),
 }
 

@@ -70,15 +70,16 @@ hooks.when_imported("torch._dynamo.eval_frame", "a feature", lambda module: modu
     [
         "del torch._dynamo.symbolic_convert.SpeculationLog.clear",
         "import torchmask._compat.frames as frames; frames.Frame.__init__ = lambda _, t: t.renamed",
+        "del torch._C._is_alias_of",
     ],
-    ids=["a name", "an attribute of a trace"],
+    ids=["a name", "an attribute of a trace", "a name that a later stage uses"],
 )
 def test_without_dynamos_hooks_it_is_torch_compile(change):
     code = f"""
 import pytest, torch, torch._dynamo.symbolic_convert
 {change}
 {WORKS}
-step = lambda x, m: x[m].sum()
+step = lambda x, m: x.clone().mul_(1)[m].sum()
 for _ in range(2):
     assert torchmask.compile(step, backend="aot_eager")(x, m) == 2
 assert torch._dynamo.utils.counters["graph_break"]

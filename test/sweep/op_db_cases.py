@@ -22,13 +22,17 @@ class Case(NamedTuple):
 
 
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as module
 
-    # The results of these are not defined.
+    # A graph would not replay this seeding, and verify gives both runs one seed anyway.
+    module.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
+    # Some results are not defined, and the jiterator needs a GPU.
     return {
         each.full_name: each
-        for each in op_db
-        if "empty" not in each.name and not each.has_nondeterministic_output
+        for each in module.op_db
+        if "empty" not in each.name
+        and "jiterator" not in each.name
+        and not each.has_nondeterministic_output
     }
 
 

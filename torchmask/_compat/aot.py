@@ -72,6 +72,10 @@ def forbid_recomputing(node: Node) -> None:
     node.meta.setdefault("recompute", torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE)
 
 
+def must_be_saved(node: Node) -> bool:
+    return node.meta.get("recompute") == torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
 def forbid_saving(node: Node) -> None:
     """Backward computes `node` again. Inside a checkpoint, that has its own say."""
     if "recompute" not in node.meta:

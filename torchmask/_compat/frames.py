@@ -10,7 +10,9 @@ import functools
 import operator
 import re
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from traceback import FrameSummary
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -246,6 +248,16 @@ def stack_of(error: BaseException) -> list[FrameSummary]:
 def cause_of(error: BaseException) -> BaseException:
     """What a backend raised, without dynamo's wrapper."""
     return getattr(error, "inner_exception", error)
+
+
+def turn_off_if_misfit(error: BaseException) -> bool:
+    """Whether `error` says that a private name used in this package is gone."""
+    place = traceback.extract_tb(error.__traceback__)[-1:]
+    is_ours = any(Path(each.filename).parent == Path(__file__).parent for each in place)
+    if is_ours and isinstance(error, (AttributeError, ImportError)):
+        with hooks.providing(FEATURE):
+            raise error
+    return not hooks.is_on(FEATURE)
 
 
 def refuse(message: str) -> NoReturn:

@@ -108,10 +108,10 @@ def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
-def has_backward(graph: Graph) -> bool:
-    return any(
-        str(each.target).startswith("tangents") for each in graph.find_nodes(op="placeholder")
-    )
+def tangents_of(graph: Graph) -> list[Node]:
+    """The incoming gradients. A graph without backward has none."""
+    inputs = graph.find_nodes(op="placeholder")
+    return [each for each in inputs if str(each.target).startswith("tangents")]
 
 
 def written_inputs(graph: Graph) -> list[Node]:

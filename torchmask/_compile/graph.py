@@ -23,6 +23,7 @@ _MASK_OPERATORS = [
     for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
 ]
 _MASK_FUNCTIONS = ("bool", "isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or")
+_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 
 
@@ -34,6 +35,11 @@ def site_of(node: Node) -> Site | None:
     """Of a selection, in dynamo's graph or in the joint one."""
     found = joint.tag_of(node, "torchmask")
     return Site(*found) if found else None
+
+
+def selections_in(nodes: list[Node]) -> list[Node]:
+    """The nodes of dynamo's graph at which torch.compile would have broken it."""
+    return [node for node in nodes if site_of(node) and isinstance(example_of(node), Tensor)]
 
 
 def counts_of(node: Any) -> set[Any]:
@@ -87,15 +93,36 @@ def masks_in(node: Node) -> list[Node]:
     return [each for each in given if getattr(example_of(each), "dtype", None) in mask_types]
 
 
-def squeezed_dims(node: Node) -> list[tuple[Node, int]]:
-    """The dimensions that a call squeezes whose size is a count, each with their tensor."""
-    if name_of(node) not in ("squeeze", "squeeze_"):
+def written_by(node: Node) -> Any:
+    """The traced value that an assignment, or a method that ends in an underscore, writes to."""
+    is_write = is_in_place_operator(node) or (name_of(node) or "").endswith("_")
+    return example_of(node.args[0]) if is_write and node.args else None
+
+
+def _is_written_later(node: Node, tensors: list[Tensor]) -> bool:
+    later = filter(fake.is_plain_example, (written_by(x) for x in node.graph.nodes if x > node))
+    return any(fake.share_storage(each, tensor) for each in later for tensor in tensors)
+
+
+def dims_taken_not_to_be_one(node: Node) -> list[tuple[Node, int]]:
+    """Tracing leaves no record of these. With one element, squeeze would remove the dimension, and
+    a reshape that copies could give a view. Each dimension comes with its tensor."""
+    name = name_of(node)
+    if name not in ("squeeze", "squeeze_", *_VIEW_OR_COPY):
         return []
     tensor: Any
     tensor, *given = *node.args, *node.kwargs.values()
-    shape = example_of(tensor).shape
-    dims = joint.leaves([example_of(each) for each in given]) or range(len(shape))
-    return [(tensor, dim) for dim in dims if shape and symbols.counts_in(shape[dim])]
+    source, result = example_of(tensor), example_of(node)
+    dims: Any = range(source.dim())
+    if name not in _VIEW_OR_COPY:
+        dims = joint.leaves([example_of(each) for each in given]) or dims
+    elif (
+        not symbols.counts_in(source)
+        or fake.share_storage(source, result)
+        or not _is_written_later(node, [source, result])
+    ):
+        return []
+    return [(tensor, dim) for dim in dims if source.dim() and symbols.counts_in(source.shape[dim])]
 
 
 def is_one(size: Any) -> bool:

@@ -11,11 +11,12 @@ from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.graph import (
     counts_of,
-    is_in_place_operator,
+    dims_taken_not_to_be_one,
     is_one,
     name_of,
     same_value,
-    squeezed_dims,
+    selections_in,
+    written_by,
 )
 from torchmask._compile.notes import USE_PACK, USE_STATIC, Failure, entry_at
 
@@ -35,20 +36,39 @@ def counts_that_leave(module: GraphModule, nodes: list[Node]) -> Iterator[Failur
             yield Failure(entry_at(sources[0] if sources else node, reason, USE_PACK), sources)
 
 
-def squeezed_counts(nodes: list[Node]) -> Iterator[Failure]:
-    """Tracing takes a squeezed count not to be 1, and leaves no record of that."""
+def counts_taken_not_to_be_one(nodes: list[Node]) -> Iterator[Failure]:
     for node in nodes:
-        for source, _ in squeezed_dims(node)[:1]:
-            reason = "the result of squeeze has another rank if one position is selected"
-            advice = f"Name the other dimensions, as in squeeze(1). Or: {USE_STATIC}"
-            yield Failure(entry_at(node, reason, advice), _nodes_with(counts_of(source), nodes))
+        for source, _ in dims_taken_not_to_be_one(node)[:1]:
+            reason, advice = "this is a view if one position is selected", "clone() it."
+            if "squeeze" in str(name_of(node)):
+                reason = "the result of squeeze has another rank if one position is selected"
+                advice = "Name the other dimensions, as in squeeze(1)."
+            entry = entry_at(node, reason, f"{advice} Or: {USE_STATIC}")
+            yield Failure(entry, _nodes_with(counts_of(source), nodes))
+
+
+def gradients_between_results(module: GraphModule) -> Iterator[Failure]:
+    """For a graph after which the compiled code goes on. It could ask for the gradient of one
+    result by another, which autograd can give only across a graph break."""
+    results = module.graph.output_node().all_input_nodes
+    results = [
+        x for x in results if getattr(example_of(x), "grad_fn", None) and x.op != "placeholder"
+    ]
+    for earlier in results:
+        reached = {earlier}
+        for node in module.graph.nodes:
+            if reached.intersection(node.all_input_nodes):
+                reached.add(node)
+        last = max(reached.intersection(results))
+        if between := [x for x in selections_in(list(module.graph.nodes)) if earlier < x < last]:
+            reason = "the code after the next graph break may differentiate by an earlier tensor"
+            yield Failure(entry_at(between[0], reason, "Remove that graph break."), between)
 
 
 def writes_to_expanded_selections(nodes: list[Node]) -> Iterator[Failure]:
     """Eager code refuses most of these, but tracing cannot tell while a size depends on data."""
     for node in nodes:
-        is_write = is_in_place_operator(node) or (name_of(node) or "").endswith("_")
-        written = example_of(node.args[0]) if is_write and node.args else None
+        written = written_by(node)
         if isinstance(written, Tensor) and (counts := symbols.counts_in(written)):
             dims = zip(written.stride(), written.shape, strict=True)
             if any(symbols.expression(stride) == 0 and not is_one(size) for stride, size in dims):

@@ -15,8 +15,11 @@ from torchmask._compat import joint, symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.assumptions import domain_of
 from torchmask._compile.checks import check
-from torchmask._compile.graph import counts_of, squeezed_dims
+from torchmask._compile.graph import counts_of, dims_taken_not_to_be_one, name_of
 from torchmask._compile.notes import ASSUMED
+
+# By a part of a function's name, the first dimension from which none may be empty.
+_FIRST_NOT_EMPTY = {"interpolate": 1, "upsample": 1, "native_batch_norm": 0}
 
 
 def _keep_alive(selection: Any) -> None:
@@ -28,9 +31,18 @@ def _check_item(tensor: Tensor, value: int) -> None:
     check(tensor == value, f"a number in a tensor must be {value}{ASSUMED}")
 
 
-def _check_squeeze(selection: Tensor, dim: int) -> None:
+def _check_length(selection: Tensor, dim: int, forbidden: int, message: str) -> None:
     length = torch.scalar_tensor(selection.shape[dim], dtype=torch.int64, device=selection.device)
-    check(length != 1, f"a selection that is squeezed must not have 1 element{ASSUMED}")
+    check(length != forbidden, message)
+
+
+def _dims_that_need_elements(node: Node) -> list[int]:
+    """Eager code checks these in its kernel, and the decomposition does not."""
+    name = getattr(node.target, "__name__", "")
+    first = next((dim for part, dim in _FIRST_NOT_EMPTY.items() if part in name), None)
+    shape = getattr(example_of(node.args[0]), "shape", ()) if node.args else ()
+    dims = () if first is None else range(first, len(shape))
+    return [dim for dim in dims if symbols.counts_in(shape[dim])]
 
 
 def _domain_check(node: Node, is_defined: Callable[..., Any]) -> Callable[..., None]:
@@ -75,8 +87,12 @@ def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
             number = bool(known) if isinstance(value, torch.SymBool) else int(known)
             _add_after(node, _check_item, node.args[0], number)
 
-        for selection, dim in squeezed_dims(node):
-            _add_after(node, _check_squeeze, selection, dim)
+        for selection, dim in dims_taken_not_to_be_one(node):
+            message = f"the selection given to {name_of(node)}() must not have 1 element{ASSUMED}"
+            _add_after(node, _check_length, selection, dim, 1, message)
+        for dim in _dims_that_need_elements(node):
+            message = f"{getattr(node.target, '__name__', '')}(): the mask selects nothing"
+            _add_after(node, _check_length, node.args[0], dim, 0, message)
 
         is_defined, counts = domain_of(node), symbols.counts_in(operands) & set(devices)
         if is_number and is_defined and counts and not statically_known_true(is_defined(*operands)):

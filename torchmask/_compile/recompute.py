@@ -10,7 +10,9 @@ from torch.fx import Graph, Node
 
 from torchmask._compat import aot, fake, joint
 from torchmask._compat.dynamo import example_of
-from torchmask._compile.graph import masks_in
+from torchmask._compile.graph import counts_of, masks_in, selections_in
+
+_SAVED_READERS = "torchmask_saved_readers"
 
 
 def save_masks(nodes: list[Node]) -> None:
@@ -29,6 +31,17 @@ def save_masks(nodes: list[Node]) -> None:
             aot.forbid_recomputing(mask)
 
 
+def save_across_selections(nodes: list[Node]) -> None:
+    """On dynamo's graph. What was live at a graph break was saved, whatever became of its inputs."""
+    selections = selections_in(nodes)
+    for node in nodes:
+        if node.op.startswith("call") and node.users and isinstance(example_of(node), Tensor):
+            last_use = max(node.users)
+            later = (each for each in selections if each.graph is node.graph and node < each)
+            if not counts_of(node) and any(each < last_use for each in later):
+                aot.forbid_recomputing(node)
+
+
 def _is_forward_view(node: Node) -> bool:
     is_view = getattr(node.target, "is_view", False) or node.target is operator.getitem
     return is_view and not joint.is_backward(node)
@@ -42,11 +55,22 @@ def _needs_the_tensor_itself(reader: Node, tensor: Node) -> bool:
     )
 
 
-def copy_written_inputs(graph: Graph) -> None:
-    """On the joint graph, once inductor has removed the copies that it thinks needless. Whatever
-    reads an input that the graph writes now reads a copy, which backward may not make again.
-    Inductor drops a copy that backward does not use."""
-    pending = joint.written_inputs(graph) if joint.has_backward(graph) else []
+def note_saved_readers(graph: Graph) -> None:
+    """On the joint graph, before inductor removes what it thinks needless, such as a clone."""
+    for tensor in graph.find_nodes(op="placeholder"):
+        readers = (each for each in tensor.users if not _is_forward_view(each))
+        tensor.meta[_SAVED_READERS] = [each.name for each in readers if aot.must_be_saved(each)]
+
+
+def copy_inputs_that_may_change(graph: Graph) -> None:
+    """On the joint graph, after that. Whatever reads an input that the graph writes, or whose saved
+    copy was removed, now reads a copy that backward may not make again. Inductor drops any that
+    backward does not use."""
+    names, inputs = {node.name for node in graph.nodes}, graph.find_nodes(op="placeholder")
+    lost_a_copy = [x for x in inputs if not names.issuperset(x.meta.pop(_SAVED_READERS, ()))]
+    pending = (
+        sorted({*joint.written_inputs(graph), *lost_a_copy}) if joint.tangents_of(graph) else []
+    )
     while pending:
         tensor = pending.pop()
         pending += filter(_is_forward_view, tensor.users)

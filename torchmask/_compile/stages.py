@@ -1,7 +1,7 @@
 """The backend: takes dynamo's graph through the stages that docs/compiler.md describes."""
 
 import contextlib
-from collections import Counter
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +18,7 @@ from torchmask._compile.notes import Failure, entry_at
 from torchmask._compile.overlap import WrittenInputs
 from torchmask._compile.rewrite import rewrite
 from torchmask._compile.trace import Trace
+from torchmask._compile.unused_results import gate_gradients
 from torchmask._library import source_digest
 
 Compiler = Callable[..., Any]
@@ -44,6 +45,9 @@ def compile_graph(
     nodes = _nodes_in(module)
     has_masks = any(map(masks_in, nodes)) or symbols.has_counts(shape_env)
     recompute.save_masks(nodes)
+    recompute.save_across_selections(nodes)
+    if trace.captured and trace.frame.graph_break():
+        trace.retry_without(hazards.gradients_between_results(module))
     _rewrite_early(trace, module)
     if not (has_masks or trace.fixed):
         return compiler(module, inputs)
@@ -60,7 +64,7 @@ def compile_graph(
         compiler = _with_the_pass(trace, compiler)
     for each in _graphs_in(module):
         each.recompile()
-    with trace.capturing(), _keeping_foreign_calls_apart(nodes):
+    with trace.capturing(), _keeping_impure_calls_apart(nodes):
         return written_inputs.guarding(compiler(module, inputs), backend.static)
 
 
@@ -79,7 +83,7 @@ def _hazards_in(trace: Trace, nodes: list[Node]) -> list[Failure]:
     backend = trace.backend
     found = list(hazards.writes_to_expanded_selections(nodes))
     if not (backend.static and backend.pads):  # otherwise an implicit check covers it
-        found += hazards.squeezed_counts(nodes)
+        found += hazards.counts_taken_not_to_be_one(nodes)
     if backend.pads:
         return found
     if backend.static or backend.explains:
@@ -87,15 +91,21 @@ def _hazards_in(trace: Trace, nodes: list[Node]) -> list[Failure]:
     return [*found, *hazards.unproved_equalities(nodes, trace.frame.shape_env)]
 
 
-def _keeping_foreign_calls_apart(nodes: list[Node]) -> Any:
-    """Two calls of another library's operator may differ, as those of a sampler do."""
-    calls = Counter(node.target for node in nodes if is_foreign(node.target))
-    is_repeated = any(count > 1 for count in calls.values())
+def _may_be_impure(node: Node) -> bool:
+    """Another library's operator, or a function that dynamo did not look into."""
+    package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+    is_opaque = inspect.isfunction(node.target) and package not in ("torch", "torchmask")
+    return is_opaque or is_foreign(node.target)
+
+
+def _keeping_impure_calls_apart(nodes: list[Node]) -> Any:
+    """Two equal calls may differ, as those of a sampler do."""
+    is_repeated = sum(map(_may_be_impure, nodes)) > 1
     return aot.without_merging_equal_calls() if is_repeated else contextlib.nullcontext()
 
 
 def _with_the_pass(trace: Trace, inductor: Compiler) -> Compiler:
-    backend = trace.backend
+    backend, had_selections = trace.backend, symbols.has_counts(trace.frame.shape_env)
     options = Options(
         static=backend.static,
         capacity=backend.capacity,
@@ -105,9 +115,18 @@ def _with_the_pass(trace: Trace, inductor: Compiler) -> Compiler:
 
     def fix_shapes(graph: Graph) -> None:
         trace.fixed += pad(graph, options, trace.retry_without)
+        if had_selections:
+            gate_gradients(graph)
+        recompute.note_saved_readers(graph)
 
     if backend.then == "aot_eager" or backend.explains:
-        return joint.with_aot_eager(fix_shapes, recompute.copy_written_inputs)
+        return joint.with_aot_eager(fix_shapes, recompute.copy_inputs_that_may_change)
     # A cached graph skips the pass, so the key has all that the pass reads besides the graph.
-    key = options, list(trace.captured.values()), trace.is_frame_refused, source_digest()
-    return joint.with_inductor(inductor, fix_shapes, recompute.copy_written_inputs, key)
+    key = (
+        options,
+        had_selections,
+        list(trace.captured.values()),
+        trace.is_frame_refused,
+        source_digest(),
+    )
+    return joint.with_inductor(inductor, fix_shapes, recompute.copy_inputs_that_may_change, key)

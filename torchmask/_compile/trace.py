@@ -145,6 +145,8 @@ class Trace:
     def _recover_from(self, error: Exception) -> None:
         """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
         cause = frames.cause_of(error)
+        if frames.turn_off_if_misfit(cause):
+            self.frame.trace_again()
         first_selection = next(iter(self.captured), None)
         failures = self._failures
         stack = frames.stack_of(error) or frames.stack_of(cause)

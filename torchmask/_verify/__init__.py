@@ -8,7 +8,7 @@ from torchmask._compat import dynamo, inductor
 from torchmask._compile import compile, explain
 from torchmask._compile.notes import DRAWS_DIFFER, STATIC_REFUSAL, Entry
 from torchmask._verify.compare import Tolerance, differences
-from torchmask._verify.run import Call, Outcome, observe
+from torchmask._verify.run import Call, Outcome, observe, shares_memory
 
 
 def verify(
@@ -45,7 +45,8 @@ def verify(
             return differences(compiled, eager, Tolerance(rtol, atol, eager.precision), exact)
 
         found = compare()
-        if found and rtol is None and atol is None and not eager.drew_numbers:
+        is_default = rtol is None and atol is None
+        if found and is_default and not (eager.drew_numbers or shares_memory(call)):
             found = compare(observe(call, in_float64=True))  # eager code rounds too
         if found and (draw := _draw_for_a_selection(call, options)):
             place = f"{draw.file}:{draw.line}"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmask._verify.run import Outcome
 
 _MOST_LINES = 8
+_LEAST_SHARE = 1e-6  # some of torch's float64 kernels have float32 constants
 _NOISE_OF_FLOAT64 = 1e-12  # no wider type can show what a cancellation has cost
 _TIMES_EAGER_ERROR = 8  # compiled code may round this much worse than eager code was seen to
 
@@ -18,13 +19,13 @@ class Tolerance(NamedTuple):
     precision: float
 
     def allowed(self, expected: Tensor, dtype: torch.dtype, noise_from: float) -> Tensor:
-        """By default half of the digits must agree, measured against the largest element too."""
+        """By default half of the digits must agree, measured against its neighbours too."""
         if not (dtype.is_floating_point or dtype.is_complex):
             return torch.zeros(())
         eps = max(self.precision, torch.finfo(dtype).eps)
-        share = eps**0.5 / 2
+        share = max(eps**0.5 / 2, _LEAST_SHARE)
         rtol = share if self.rtol is None else self.rtol
-        atol = share * _largest(expected) / 8 + 8 * eps * noise_from
+        atol = share * _scale_of(expected) + 8 * eps * noise_from
         atol += _NOISE_OF_FLOAT64 if eps < 1e-15 else 0
         return (atol if self.atol is None else self.atol) + rtol * expected.abs()
 
@@ -39,6 +40,15 @@ def _widened(value: Any) -> Tensor:
 def _largest(tensor: Tensor) -> float:
     finite = tensor.abs()[tensor.isfinite()]
     return float(finite.max()) if finite.numel() else 0.0
+
+
+def _scale_of(tensor: Tensor) -> float:
+    """The size of an ordinary element, which a filler such as -1e9 does not change."""
+    sizes = tensor.abs()[tensor.isfinite() & (tensor != 0)]
+    if not sizes.numel():
+        return 0.0
+    lower_quartile = sizes.kthvalue((len(sizes) + 3) // 4).values
+    return min(float(sizes.max()) / 4, 3 * float(lower_quartile))
 
 
 def _as_tensors(ours: Any, expected: Any) -> tuple[Any, Any]:
@@ -65,7 +75,9 @@ def _difference(
     dtype, ours, expected = ours.dtype, _widened(ours), _widened(expected)
     allowed = tolerance.allowed(expected, dtype, noise_from)
     if isinstance(exact, Tensor) and exact.shape == ours.shape and dtype.is_floating_point:
-        allowed = allowed + _TIMES_EAGER_ERROR * _largest(_widened(exact) - expected)
+        # The median, since in float64 a threshold may fall on the other side of a few elements.
+        rounding = (_widened(exact) - expected).abs().nan_to_num(0, 0)
+        allowed = allowed + _TIMES_EAGER_ERROR * (rounding + rounding.nanmedian().nan_to_num(0))
     error = (ours - expected).abs()
     is_same = (ours == expected) | (ours.isnan() & expected.isnan())
     wrong = ~(is_same | (error.isfinite() & (error <= allowed)))
@@ -95,14 +107,19 @@ def differences(
         ours, expected = compiled.values[name], eager.values[name]
         if problem := _difference(ours, expected, exact.values.get(name), tolerance, noise_from=0):
             found.append(f"{name} {problem}")
+    are_summed = compiled.of_weighted_sum is not None and eager.of_weighted_sum is not None
+    of_compiled, of_eager, of_exact = (
+        each.gradients | ((are_summed and each.of_weighted_sum) or {})
+        for each in (compiled, eager, exact)
+    )
     # A gradient that should be zero is left with the rounding of the others.
-    sizes = [_largest(_widened(each)) for each in eager.gradients.values() if each is not None]
-    for name in eager.gradients | compiled.gradients:
-        ours, expected = compiled.gradients.get(name), eager.gradients.get(name)
+    sizes = [_largest(_widened(each)) for each in of_eager.values() if each is not None]
+    for name in of_eager | of_compiled:
+        ours, expected = of_compiled.get(name), of_eager.get(name)
         if ours is None and expected is None:
             continue
         ours, expected = _or_zeros(ours, like=expected), _or_zeros(expected, like=ours)
         noise_from = max(sizes, default=0)
-        if problem := _difference(ours, expected, exact.gradients.get(name), tolerance, noise_from):
+        if problem := _difference(ours, expected, of_exact.get(name), tolerance, noise_from):
             found.append(f"{name} {problem}")
     return found[:_MOST_LINES]

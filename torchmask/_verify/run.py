@@ -4,10 +4,13 @@ import contextlib
 import copy
 import functools
 import inspect
+import logging
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,9 @@ from torch.overrides import TorchFunctionMode
 from torchmask._compat.trees import tree_leaves
 
 Values = dict[str, Any]  # tensors and plain Python values, by a name that a user would write
+
+_OF_EVERY_MODULE = set(vars(nn.Module())) - {"training"}
+_NEVER_COPIED = (type, ModuleType, logging.Logger)
 
 
 class Call(NamedTuple):
@@ -28,7 +34,10 @@ class Call(NamedTuple):
 @dataclass
 class Outcome:
     values: Values = field(default_factory=dict)
-    gradients: Values = field(default_factory=dict)  # None, or no entry, stands for zeros
+    gradients: Values = field(
+        default_factory=dict
+    )  # in `.grad`; None, or no entry, stands for zeros
+    of_weighted_sum: Values | None = None  # None if the function has run backward itself
     error: Exception | None = None
     drew_numbers: bool = False
     precision: float = 0.0  # the largest eps among the dtypes that it computed in
@@ -46,19 +55,21 @@ def _named_values(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, 
 
 def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, nn.Module):
-        plain = {name: x for name, x in vars(value).items() if not name.startswith("_")}
+        plain = {name: x for name, x in vars(value).items() if name not in _OF_EVERY_MODULE}
         own = (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
         yield from ((f".{name}", x) for name, x in (*own, *value.named_children(), *plain.items()))
     elif isinstance(value, Mapping):
-        yield from ((f"[{key!r}]", x) for key, x in value.items() if isinstance(key, (int, str)))
-    elif isinstance(value, (list, tuple)):
+        yield from ((f"[{key!r}]", x) for key, x in value.items() if " at 0x" not in repr(key))
+    elif isinstance(value, (list, tuple, deque)):
         yield from ((f"[{index}]", x) for index, x in enumerate(value))
     elif inspect.ismethod(value):
         yield "", value.__self__
     elif isinstance(value, functools.partial):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-    elif not (inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)):
-        yield from ((f".{name}", x) for name, x in getattr(value, "__dict__", {}).items())
+    elif not (inspect.isroutine(value) or isinstance(value, _NEVER_COPIED)):
+        slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
+        names = [*getattr(value, "__dict__", ()), *(x for x in slots if not x.startswith("__"))]
+        yield from ((f".{name}", getattr(value, name, None)) for name in names)
 
 
 def _state_of(call: Call) -> Values:
@@ -72,11 +83,19 @@ def _tensors_in(values: Values) -> dict[str, Tensor]:
     return {name: x for name, x in values.items() if first.get(id(x)) == name}
 
 
+def shares_memory(call: Call) -> bool:
+    tensors = _tensors_in(_state_of(call)).values()
+    dense = [x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+    return len({x.untyped_storage().data_ptr() for x in dense}) < len(dense)
+
+
 def _copy(call: Call, in_float64: bool) -> tuple[Call, dict[str, Tensor]]:
-    """Also the leaves to differentiate by. Tensors that shared memory still do."""
+    """Also the leaves to differentiate by. Tensors that shared memory still do, but not in float64."""
     memo: dict[int, Any] = {}
     leaves = {}
     for name, tensor in _tensors_in(_state_of(call)).items():
+        if nn.parameter.is_lazy(tensor):
+            continue
         is_dense = tensor.layout == torch.strided
         twin = copy.deepcopy(tensor.detach(), memo) if is_dense else tensor.detach().clone()
         twin = twin.double() if in_float64 and twin.is_floating_point() else twin
@@ -131,7 +150,7 @@ class _MeasuringPrecision(TorchFunctionMode):
         return result
 
 
-def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values:
+def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values | None:
     roots = [x for x in values.values() if isinstance(x, Tensor) and x.grad_fn is not None]
     if not (roots and leaves):
         return {}
@@ -144,7 +163,7 @@ def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values:
     except RuntimeError as error:
         if "through the graph a second time" not in str(error):
             raise
-        return {}  # the function has run backward itself, and `.grad` has the result
+        return None
     return {f"the gradient of {name}": each for name, each in zip(leaves, found, strict=True)}
 
 
@@ -164,7 +183,7 @@ def observe(
             outcome.drew_numbers = has_drawn()
             outcome.values = dict(_named_values("result", result, set())) | _state_of(call)
             outcome.gradients = {f"{name}.grad": x.grad for name, x in leaves.items()}
-            outcome.gradients |= _gradients(outcome.values, leaves)
+            outcome.of_weighted_sum = _gradients(outcome.values, leaves)
         except Exception as error:
             outcome.error = error
     return outcome

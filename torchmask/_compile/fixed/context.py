@@ -122,6 +122,9 @@ class Context:
             self._made[key] = make()
         return self._made[key]
 
+    def has_made(self, key: Hashable) -> bool:
+        return key in self._made
+
     # Numbers
 
     def number(self, traced: Any) -> Any:

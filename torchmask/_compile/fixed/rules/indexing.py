@@ -34,9 +34,9 @@ def _slots(cx: Context, x: Padded, dim: int, index: Padded, may_be_negative: boo
     positions = (
         torch.where(positions < 0, positions + count, positions) if may_be_negative else positions
     )
-    # An unchecked operator is checked too: its indices are in range only if something is selected.
-    is_masked = cx.op.overloadpacket in (joint.MASKED_INDEX, joint.MASKED_PUT)
-    if not (is_masked or joint.is_backward(cx.node)):
+    if cx.op.overloadpacket in (joint.MASKED_INDEX, joint.MASKED_PUT):  # these clamp
+        positions = torch.minimum(positions, count - 1)
+    elif not joint.is_backward(cx.node):  # an unchecked operator too, whose source may be empty
         is_inside = (positions >= 0) & (positions < count)
         check(is_inside, "an index is out of range for a selection", when=index.valid())
     return layout.slots_of(positions)

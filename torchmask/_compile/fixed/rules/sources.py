@@ -38,7 +38,9 @@ def in_place_layout(cx: Context, mask: Padded, origin: Node, shape: Any = None) 
 
 def within_capacity(cx: Context, layout: Layout) -> Layout:
     capacity = cx.options.capacity
-    if capacity is None:
+    # Backward of an assignment selects too, which the user's capacity was not meant for.
+    is_new_in_backward = joint.is_backward(cx.node) and not cx.has_made(("capacity", layout))
+    if capacity is None or is_new_in_backward:
         return layout
 
     def make() -> Layout:
