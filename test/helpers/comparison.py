@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torchmask
 from torchmask._compat.dynamo import is_compiler_crash
+from torchmask._compile.decisions import Decisions, Verdict
 from torchmask._compile.fixed import rules, walk
 from torchmask._compile.fixed.layout import Padded
 from torchmask._compile.notes import ASSUMED, STATIC_REFUSAL
@@ -16,6 +17,8 @@ from torchmask._compile.notes import ASSUMED, STATIC_REFUSAL
 PADDED, BROKEN, REFUSED = "one graph", "keeps a graph break", "refused by static=True"
 ASSERTED, ALWAYS_AN_ERROR = "fails an assumption of static=True", "always an error"
 AS_STOCK = "differs as torch.compile does"
+EAGER_IS_BROKEN = "meets a fault in eager code's backward"
+FAULTS_OF_EAGER_CODE = ("returned an invalid gradient", "grad_input must be contiguous")
 NO_SUCH_INDEX = 10**9
 
 
@@ -93,18 +96,34 @@ def _stock_fails_alike(function, calls, options, ours):
     return False
 
 
-def verdict_on(function, calls, reached=None, **options):
-    """What became of `function` over the argument lists in `calls`, or an AssertionError."""
+def _has_broken():
+    return bool(counters["graph_break"] or counters["unimplemented"])
+
+
+def verdict_on(function, calls, reached=None, stops_at_stock=False, **options):
+    """What became of `function` over the argument lists in `calls`, or an AssertionError. With
+    `stops_at_stock`, code that torchmask has left wholly to torch.compile gets no further call."""
     torch.compiler.reset()
     counters.clear()
     verifier, errors, is_asserted = torchmask.verify(function, **options), [], False
-    with poisoned_padding(reached):
+    fixed = []
+
+    def note(decisions, verdict, entries):
+        fixed.extend(entries if verdict is Verdict.FIXED else ())
+
+    with poisoned_padding(reached), mock.patch.object(Decisions, "note", note):
         for index, arguments in enumerate(calls):
+            if stops_at_stock and index and _has_broken() and not fixed:
+                return BROKEN
             try:
                 errors.append(shared_error(verifier, arguments))
             except AssertionError as problem:
                 if options.get("static") and ASSUMED in str(problem):
                     is_asserted = True
+                elif _kind_of(problem) == "no error" and any(
+                    each in str(problem) for each in FAULTS_OF_EAGER_CODE
+                ):
+                    return EAGER_IS_BROKEN
                 elif _stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK
                 else:
@@ -117,4 +136,4 @@ def verdict_on(function, calls, reached=None, **options):
         return ASSERTED
     if all(errors):
         return ALWAYS_AN_ERROR
-    return BROKEN if counters["graph_break"] or counters["unimplemented"] else PADDED
+    return BROKEN if _has_broken() else PADDED

@@ -230,7 +230,7 @@ def check(seed, backend="aot_eager"):
         for n, count in enumerate([2, 3, 1, 0, "all", 4])
     ]
     try:
-        return comparison.verdict_on(function_of(source), calls, **options)
+        return comparison.verdict_on(function_of(source), calls, stops_at_stock=True, **options)
     except AssertionError as error:
         raise AssertionError(f"{trains=}, {options}\n{source}\n{error}") from error
 

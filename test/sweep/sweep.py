@@ -38,7 +38,7 @@ def verdict_on(case, backend, reached=None):
     verdict = comparison.verdict_on(**run, reached=reached, static=True)
     gave_up = verdict.startswith((comparison.REFUSED, comparison.ASSERTED))
     if gave_up and backend == "aot_eager" and is_among(case, 7):
-        comparison.verdict_on(**run)
+        comparison.verdict_on(**run, stops_at_stock=True)
     return verdict
 
 
