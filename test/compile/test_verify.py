@@ -198,3 +198,12 @@ def test_a_module_with_unusual_attributes():
     module = Unusual(2)
     module.log, module._average = logging.getLogger("test_verify"), X[:2] + 1
     assert verify(module)(X.detach()) is None and module.has_uninitialized_params()
+
+
+def test_results_are_compared_where_eager_code_has_no_backward():
+    def overwrites(x, by):
+        return x.exp().add_(off(by))
+
+    verify(overwrites, backend="eager")(X, 0)
+    with pytest.raises(AssertionError, match="result differs"):
+        verify(overwrites, backend="eager")(X, 1)

@@ -17,8 +17,6 @@ from torchmask._compile.notes import ASSUMED, STATIC_REFUSAL
 PADDED, BROKEN, REFUSED = "one graph", "keeps a graph break", "refused by static=True"
 ASSERTED, ALWAYS_AN_ERROR = "fails an assumption of static=True", "always an error"
 AS_STOCK = "differs as torch.compile does"
-EAGER_IS_BROKEN = "meets a fault in eager code's backward"
-FAULTS_OF_EAGER_CODE = ("returned an invalid gradient", "grad_input must be contiguous")
 NO_SUCH_INDEX = 10**9
 
 
@@ -120,10 +118,6 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, **options):
             except AssertionError as problem:
                 if options.get("static") and ASSUMED in str(problem):
                     is_asserted = True
-                elif _kind_of(problem) == "no error" and any(
-                    each in str(problem) for each in FAULTS_OF_EAGER_CODE
-                ):
-                    return EAGER_IS_BROKEN
                 elif _stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK
                 else:

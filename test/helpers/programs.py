@@ -229,8 +229,20 @@ def check(seed, backend="aot_eager"):
         draw_arguments(generator, count, ROWS + dynamic * (n % 2), poisoned=n == 1, trains=trains)
         for n, count in enumerate([2, 3, 1, 0, "all", 4])
     ]
-    try:
+
+    def verdict_on(source):
         return comparison.verdict_on(function_of(source), calls, stops_at_stock=True, **options)
+
+    try:
+        return verdict_on(source)
+    except AssertionError as error:
+        if "compiled code raises no error" not in str(error):
+            raise AssertionError(f"{trains=}, {options}\n{source}\n{error}") from error
+    # Code whose result nothing reads is dropped with its errors, so now every result is read.
+    names = re.findall(r"^    (\w+) = ", source, re.MULTILINE)
+    source += "".join(f", {each}.sum()" for each in names)
+    try:
+        return verdict_on(source) and "loses an error of dead code"
     except AssertionError as error:
         raise AssertionError(f"{trains=}, {options}\n{source}\n{error}") from error
 

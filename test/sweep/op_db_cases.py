@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 SAMPLES, LARGEST = 3, 300
 # In eager code these crash the process on sizes that do not fit, so they get only ones that do.
-TRUST_THEIR_SIZES = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
+TRUST_THEIR_SIZES = ("native_batch_norm", "_batch_norm_with_update", "embedding_bag")
 
 
 class Case(NamedTuple):
@@ -115,6 +115,6 @@ def cases_of(name, info):
                 for x in positions
             ]
             calls = [(mask, *tensors) for mask in layouts.masks(some + 2, some, generator)]
-            calls = calls[:1] if name in TRUST_THEIR_SIZES else calls
+            calls = calls[:1] if any(each in name for each in TRUST_THEIR_SIZES) else calls
             label = f"{name}, sample {number}, {way} along {dim} at {chosen}"
             yield Case(label, program, calls)

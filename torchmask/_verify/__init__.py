@@ -39,7 +39,9 @@ def verify(
         with dynamo.without_recompile_limit():
             compiled = observe(call, lambda function: compile(function, **options))
         if eager.error or compiled.error:
-            _raise_for_errors(eager, compiled)
+            _raise_for_errors(compiled.error, eager.error)
+        if compiled.error_in_backward and eager.of_weighted_sum is not None:
+            _raise_for_errors(compiled.error_in_backward, None)
 
         def compare(exact: Outcome | None = None) -> list[str]:
             return differences(compiled, eager, Tolerance(rtol, atol, eager.precision), exact)
@@ -57,8 +59,7 @@ def verify(
     return run
 
 
-def _raise_for_errors(eager: Outcome, compiled: Outcome) -> None:
-    ours, expected = compiled.error, eager.error
+def _raise_for_errors(ours: Exception | None, expected: Exception | None) -> None:
     if ours and not expected and STATIC_REFUSAL in str(ours):
         raise ours
     if expected and ours and not dynamo.is_compiler_crash(ours):

@@ -37,8 +37,9 @@ class Outcome:
     gradients: Values = field(
         default_factory=dict
     )  # in `.grad`; None, or no entry, stands for zeros
-    of_weighted_sum: Values | None = None  # None if the function has run backward itself
+    of_weighted_sum: Values | None = None  # None where backward could not run
     error: Exception | None = None
+    error_in_backward: Exception | None = None
     drew_numbers: bool = False
     precision: float = 0.0  # the largest eps among the dtypes that it computed in
 
@@ -150,7 +151,7 @@ class _MeasuringPrecision(TorchFunctionMode):
         return result
 
 
-def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values | None:
+def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values:
     roots = [x for x in values.values() if isinstance(x, Tensor) and x.grad_fn is not None]
     if not (roots and leaves):
         return {}
@@ -158,12 +159,7 @@ def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values | None:
     roots = [x.to_dense() for x in roots]
     weights = [torch.linspace(1, 2, x.numel()).view(x.shape).to(x) for x in roots]
     weights = [each * (1 + index / 8) for index, each in enumerate(weights)]
-    try:
-        found = torch.autograd.grad(roots, list(leaves.values()), weights, allow_unused=True)
-    except RuntimeError as error:
-        if "through the graph a second time" not in str(error):
-            raise
-        return None
+    found = torch.autograd.grad(roots, list(leaves.values()), weights, allow_unused=True)
     return {f"the gradient of {name}": each for name, each in zip(leaves, found, strict=True)}
 
 
@@ -183,7 +179,11 @@ def observe(
             outcome.drew_numbers = has_drawn()
             outcome.values = dict(_named_values("result", result, set())) | _state_of(call)
             outcome.gradients = {f"{name}.grad": x.grad for name, x in leaves.items()}
-            outcome.of_weighted_sum = _gradients(outcome.values, leaves)
         except Exception as error:
             outcome.error = error
+        try:
+            outcome.of_weighted_sum = _gradients(outcome.values, leaves)
+        except Exception as error:
+            has_run_backward = "through the graph a second time" in str(error)
+            outcome.error_in_backward = None if has_run_backward else error
     return outcome
