@@ -25,6 +25,7 @@ NOT_PROVED = [
     "return F.batch_norm(x[m], None, None, w[0], w[1], True).square().sum(0),",
     "return torch.vmap(lambda column: column[m].sum())(x.t()),",
     "s = y[m, :2]; torch._dynamo.graph_break(); y[m, 1:] = s; return y,",
+    "y[m, 1:] = y[m, :2]; return (lambda: x[m])().sum(1),",  # its frame's code holds a slice
 ]
 
 

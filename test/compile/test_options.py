@@ -22,6 +22,11 @@ def branches(x, m):
     return y.mean()
 
 
+def branches_on_a_count(x, m):
+    y = x[m]
+    return y.sum() if len(y) else x.sum()  # remains
+
+
 def returns_a_selection(x, m):
     y = x * 2
     return y[m]  # remains
@@ -37,7 +42,12 @@ def marked_line(function):
     return first + next(n for n, line in enumerate(lines) if "# remains" in line)
 
 
-UNREACHABLE = [(branches, "torch.where"), (returns_a_selection, "pack"), (has_no_rule, "pack")]
+UNREACHABLE = [
+    (branches, "torch.where"),
+    (branches_on_a_count, "torch.where"),
+    (returns_a_selection, "pack"),
+    (has_no_rule, "pack"),
+]
 
 
 def test_explain_reports_what_was_padded():

@@ -2,10 +2,10 @@
 
 import contextlib
 import dis
-import functools
 import inspect
 import os
 import sys
+import weakref
 from pathlib import Path
 from types import CodeType
 
@@ -25,6 +25,8 @@ _MACHINERY = (
     contextlib.__file__,
 )
 _WHERE_COMPILED_CODE_BEGINS = "compile_wrapper"
+
+_kinds: dict[tuple[int, int], set[str]] = {}
 
 
 def _handlers_at(code: CodeType, offset: int) -> list[int]:
@@ -55,12 +57,14 @@ def _kind_of_handler(code: CodeType, start: int) -> str:
     return "finally"
 
 
-@functools.lru_cache(maxsize=4096)
-def _kinds_at(code: CodeType, offset: int) -> frozenset[str]:
-    return frozenset(_kind_of_handler(code, each) for each in _handlers_at(code, offset))
+def _kinds_at(code: CodeType, offset: int) -> set[str]:
+    key = id(code), offset  # the code that dynamo writes may not be hashable
+    if key not in _kinds:
+        _kinds[key] = {_kind_of_handler(code, each) for each in _handlers_at(code, offset)}
+        weakref.finalize(code, _kinds.pop, key, None)
+    return _kinds[key]
 
 
-@functools.lru_cache(maxsize=4096)
 def has_except_clause(code: CodeType, line: int | None) -> bool:
     """By line, since dynamo renumbers the instructions that it traces."""
     starts = (start for start, _, own in code.co_lines() if own == line)

@@ -177,11 +177,13 @@ def has_counts(shape_env: Any) -> bool:
     return any(symbol_is_type(each, kinds) for each in shape_env.var_to_range)
 
 
+def is_guard_on_a_count(error: BaseException) -> bool:
+    return isinstance(error, GuardOnDataDependentSymNode)
+
+
 def is_about_a_count(error: BaseException) -> bool:
     """torch writes a count as u0, u1 and so on. This only chooses the wording of a refusal."""
-    return isinstance(error, GuardOnDataDependentSymNode) or bool(
-        re.search(r"\bu\d+\b", str(error))
-    )
+    return is_guard_on_a_count(error) or bool(re.search(r"\bu\d+\b", str(error)))
 
 
 def is_lost_count(error: BaseException) -> bool:

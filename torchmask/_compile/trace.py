@@ -154,9 +154,9 @@ class Trace:
             reason = "torch cannot trace this without the count of a selection"
             place = stack or first_selection or self.frame.current_stack()
             failures = [Failure(entry_at(place, reason, USE_PACK), [])]
-        of_dynamo = _describe_break(str(cause), stack or first_selection or [])
+        of_dynamo = _describe_break(str(cause), stack or self.frame.current_stack())
         if self.backend.static and not self.backend.explains:
-            if failures or frames.is_graph_break(error):
+            if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(error):
                 entries = [each.entry for each in failures] or [of_dynamo]
                 frames.refuse("\n".join([STATIC_REFUSAL, *map(str, entries)]))
         elif self.is_frame_refused or not (self.captured or self.has_reached_backend):
