@@ -5,6 +5,7 @@ import re
 import comparison
 import programs
 import pytest
+import torch
 from masked_code import arguments, assert_like_eager, function_of
 
 import torchmask

@@ -5,6 +5,7 @@ import random
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import layouts
 import torch
@@ -22,18 +23,24 @@ class Case(NamedTuple):
 
 
 def operators():
-    from torch.testing._internal import common_methods_invocations as module
+    from torch.testing._internal.common_methods_invocations import op_db
 
-    # A graph would not replay this seeding, and verify gives both runs one seed anyway.
-    module.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
     # Some results are not defined, and the jiterator needs a GPU.
     return {
         each.full_name: each
-        for each in module.op_db
+        for each in op_db
         if "empty" not in each.name
         and "jiterator" not in each.name
         and not each.has_nondeterministic_output
     }
+
+
+def without_seeding():
+    """op_db seeds its random operators, which a graph would not replay. verify seeds both runs."""
+    return mock.patch(
+        "torch.testing._internal.common_methods_invocations.wrapper_set_seed",
+        lambda operator, *args, **kwargs: operator(*args, **kwargs),
+    )
 
 
 def _can_be_selected(value):

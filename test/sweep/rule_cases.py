@@ -3,7 +3,6 @@ torchvision's, and its rotation cannot promise a rare rule every layout."""
 
 import layouts
 import torch
-import torchvision
 from op_db_cases import Case
 from torch.nn import functional
 
@@ -14,6 +13,7 @@ import torchmask
 BODIES = {
     "elements": "(s.detach() * t).tanh(), i // i.sum(), s + torch.arange(len(s))[:, None]",
     "new tensors": "s.new_empty(s.shape).copy_(t), s.new_ones(len(s)), torch.tensor(len(s))",
+    "metadata": "aten._assert_tensor_metadata(s, dtype=torch.float64), s",
     "complex": "torch.view_as_real(torch.view_as_complex(s[:, :2].contiguous()) * 2)",
     "random": "torch.rand(len(s)) < 2, torch.rand_like(s) < 2, torch.bernoulli(s.detach() * 0)",
     "sums": "s.sum(0), s.prod(0), s.mean(), s.var(0), torch.var_mean(t, 0, correction=0)",
@@ -42,7 +42,6 @@ NAMES = {
     "torchmask": torchmask,
     "F": functional,
     "aten": torch.ops.aten,
-    "roi_align": torchvision.ops.roi_align,
 }
 
 
@@ -55,7 +54,11 @@ def write(s, t):
 
 
 def case_of(name, way):
-    body = eval(f"lambda s, t, i, w: ({BODIES[name]})", NAMES | {"write": write})
+    from torchvision.ops import roi_align  # not at the top: a machine with a GPU may lack it
+
+    body = eval(
+        f"lambda s, t, i, w: ({BODIES[name]})", NAMES | {"write": write, "roi_align": roi_align}
+    )
     select = layouts.WAYS[way].select
 
     def program(mask, x, y, numbers, w):

@@ -70,7 +70,8 @@ def main():
 
     chosen = (each for each in cases() if not is_sampled or is_among(each, 10))
     jobs = ((x.name, lambda x=x: verdict_on(x, arguments.backend, reached)) for x in chosen)
-    failures = long_run.run(jobs, arguments)
+    with op_db_cases.without_seeding():
+        failures = long_run.run(jobs, arguments)
     is_complete = arguments.part == (1, 1) and arguments.names in ([], ["rules"]) and not is_sampled
     if is_complete and (missing := missing_from(reached)):
         print(f"No case showed these rules these layouts: {missing}")

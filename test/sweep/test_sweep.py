@@ -8,11 +8,21 @@ import op_db_cases
 import pytest
 import rule_cases
 import sweep
+import torch
 
-# Drawn by random.Random(0).sample from op_db, with what became of each one's first case.
-SLICE = {}
+# Drawn at random from op_db, with what becomes of each one's first case.
+SLICE = {
+    **dict.fromkeys(
+        ["bool", "argmin", "norm.fro", "new_zeros", "split_with_sizes", "view_as", "outer", "flip"],
+        comparison.PADDED,
+    ),
+    **dict.fromkeys(["meshgrid.list_of_tensors", "nn.functional.hardsigmoid"], comparison.PADDED),
+    **dict.fromkeys(["hypot", "nn.functional.margin_ranking_loss"], comparison.ASSERTED),
+    **dict.fromkeys(["combinations", "logdet", "grid_sampler_3d"], comparison.REFUSED),
+}
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="the cases are its op_db's")
 @pytest.mark.parametrize("name", SLICE)
 def test_an_operator_of_op_db(name):
     case = next(op_db_cases.cases_of(name, op_db_cases.operators()[name]))

@@ -32,7 +32,7 @@ def save_masks(nodes: list[Node]) -> None:
 
 
 def save_across_selections(nodes: list[Node]) -> None:
-    """On dynamo's graph. What was live at a graph break was saved, whatever became of its inputs."""
+    """On dynamo's graph. A graph break saved what was live, whatever became of its inputs."""
     selections = selections_in(nodes)
     for node in nodes:
         if node.op.startswith("call") and node.users and isinstance(example_of(node), Tensor):

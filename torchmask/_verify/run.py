@@ -91,7 +91,7 @@ def shares_memory(call: Call) -> bool:
 
 
 def _copy(call: Call, in_float64: bool) -> tuple[Call, dict[str, Tensor]]:
-    """Also the leaves to differentiate by. Tensors that shared memory still do, but not in float64."""
+    """Also the leaves to differentiate by. Shared memory stays shared, except in float64."""
     memo: dict[int, Any] = {}
     leaves = {}
     for name, tensor in _tensors_in(_state_of(call)).items():
