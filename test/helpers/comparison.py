@@ -104,10 +104,11 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, **options):
     torch.compiler.reset()
     counters.clear()
     verifier, errors, is_asserted = torchmask.verify(function, **options), [], False
-    fixed = []
+    fixed, record = [], Decisions.note
 
     def note(decisions, verdict, entries):
         fixed.extend(entries if verdict is Verdict.FIXED else ())
+        record(decisions, verdict, entries)
 
     with poisoned_padding(reached), mock.patch.object(Decisions, "note", note):
         for index, arguments in enumerate(calls):

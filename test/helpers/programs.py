@@ -17,6 +17,7 @@ import layouts
 import long_run
 import torch
 import torch.utils.checkpoint
+from opinfos import torchs_module
 
 import torchmask
 
@@ -115,7 +116,7 @@ STEPS = {
 @functools.cache
 def operators_of_op_db():
     """By kind and name. Each gives float64, and gets arguments inside its domain."""
-    from torch.testing._internal import common_methods_invocations as op_db
+    op_db = torchs_module()
 
     def unary(op, shift):
         return lambda x: op(x.sigmoid() * 0.8 + shift).double()

@@ -2,12 +2,12 @@
 
 import contextlib
 import warnings
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
+from opinfos import torchs_module
 from torch.utils._pytree import tree_leaves
 
 import torchmask
@@ -188,7 +188,4 @@ def test_pytorchs_own_samples(name, dtype):
 
 def opinfo(name):
     pytest.importorskip("expecttest")
-    # Importing torch's test support would otherwise freeze the flags of torch.backends.
-    with mock.patch("torch.backends.disable_global_flags"):
-        from torch.testing._internal.common_methods_invocations import op_db
-    return next(each for each in op_db if each.name == name)
+    return next(each for each in torchs_module().op_db if each.name == name)

@@ -9,6 +9,7 @@ from unittest import mock
 
 import layouts
 import torch
+from opinfos import torchs_module
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 SAMPLES, LARGEST = 3, 300
@@ -23,12 +24,10 @@ class Case(NamedTuple):
 
 
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
-
     # Some results are not defined, and the jiterator needs a GPU.
     return {
         each.full_name: each
-        for each in op_db
+        for each in torchs_module().op_db
         if "empty" not in each.name
         and "jiterator" not in each.name
         and not each.has_nondeterministic_output
@@ -37,8 +36,9 @@ def operators():
 
 def without_seeding():
     """op_db seeds its random operators, which a graph would not replay. verify seeds both runs."""
-    return mock.patch(
-        "torch.testing._internal.common_methods_invocations.wrapper_set_seed",
+    return mock.patch.object(
+        torchs_module(),
+        "wrapper_set_seed",
         lambda operator, *args, **kwargs: operator(*args, **kwargs),
     )
 

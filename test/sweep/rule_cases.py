@@ -16,12 +16,12 @@ BODIES = {
     "metadata": "aten._assert_tensor_metadata(s, dtype=torch.float64), s",
     "complex": "torch.view_as_real(torch.view_as_complex(s[:, :2].contiguous()) * 2)",
     "random": "torch.rand(len(s)) < 2, torch.rand_like(s) < 2, torch.bernoulli(s.detach() * 0)",
-    "sums": "s.sum(0), s.prod(0), s.mean(), s.var(0), torch.var_mean(t, 0, correction=0)",
+    "sums": "s.sum(0), s.prod(0), s.mean(), s.var(0), torch.var_mean(s, 0, correction=0)",
     "extremes": "s.amax(0), s.min(0), t.argmax(), s[0], s[-1, 1]",
-    "scans": "s.cumsum(0), t.cummax(0), s.detach().logcumsumexp(0)",
-    "order": "s.sort(0), s.topk(1, 0), t.detach().median()",
+    "scans": "s.cumsum(0), s.detach().cummax(0), s.detach().logcumsumexp(0)",
+    "order": "s.sort(0), s.topk(1, 0), s.detach().median()",
     "views": "s.t().reshape(-1), s.repeat(2, 1), s[None].expand(2, -1, -1), s.flip(0)[1::2]",
-    "parts": "s.split([1, 3], 1), t.unbind(1), torch.cat([s, t]), F.pad(s, (0, 1, 2, 0))",
+    "parts": "s.split([1, 3], 1), s.unbind(1), torch.cat([s, t]), F.pad(s, (0, 1, 2, 0))",
     "products": "s.t() @ t, F.linear(s, w, w[0]), s[None] @ t.t()[None]",
     "images": "F.max_pool2d(F.conv2d(s.view(-1, 1, 2, 2), w.view(4, 1, 2, 2), padding=1), 2)",
     "gathers": "w[i], F.embedding(i, w), s.gather(1, i[:, None])",
@@ -30,7 +30,7 @@ BODIES = {
     "reducing scatter": "w.index_reduce(0, i, t, 'amax'), w.index_put((i,), t, accumulate=True)",
     "masked gathers": "aten._unsafe_masked_index(w, s > 0, [i], 0.0)",
     "selections": "s[t[:, 0] > 0], (s > 0).nonzero(), s.detach().masked_select(t > 0)",
-    "spreading": "w.masked_scatter(w > 9, s), torchmask.unpack(w, w[0] > 9, t)",
+    "spreading": "w.masked_scatter(w > 9, s), torchmask.unpack(w, w[0] > 9, s)",
     "our selections": "torchmask.pack(w, w[0] > 0, len(s) + 4), torchmask.pack(w, w[0] > 0),"
     "torchmask.mask_indices(w > 0)",
     "numbers": "s * i.sum().item(), i.bincount(minlength=4) * w[0]",
@@ -54,7 +54,7 @@ def write(s, t):
 
 
 def case_of(name, way):
-    from torchvision.ops import roi_align  # not at the top: a machine with a GPU may lack it
+    from torchvision.ops import roi_align  # late, since a machine with a GPU may lack it
 
     body = eval(
         f"lambda s, t, i, w: ({BODIES[name]})", NAMES | {"write": write, "roi_align": roi_align}

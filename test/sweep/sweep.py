@@ -26,6 +26,8 @@ TAKE_NO_LAYOUT = {
     "sources._pack",
     "sources._pack_dynamic",
 }
+# These have no tensor operand either, and take whichever layout of the right length is at hand.
+PICK_A_LAYOUT = {f"pointwise._{name}" for name in ("empty", "full", "iota", "random")}
 
 
 def is_among(case, one_in):
@@ -43,9 +45,9 @@ def verdict_on(case, backend, reached=None):
 
 
 def missing_from(reached):
-    wanted = {
-        (rule, kind) for rule in RULE_NAMES - TAKE_NO_LAYOUT for kind in typing.get_args(Kind)
-    }
+    kinds = typing.get_args(Kind)
+    wanted = {(x, kind) for x in RULE_NAMES - TAKE_NO_LAYOUT - PICK_A_LAYOUT for kind in kinds}
+    wanted |= {(rule, "window") for rule in PICK_A_LAYOUT}
     return sorted((wanted | {(rule, "whole") for rule in TAKE_NO_LAYOUT}) - reached)
 
 

@@ -94,7 +94,7 @@ class Context:
     @property
     def result(self) -> Any:
         """What the node was traced to return."""
-        return self.node.meta["val"]
+        return self.node.meta.get("val")
 
     def argument(self, index: int) -> Any:
         """The node behind an argument."""
