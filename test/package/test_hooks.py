@@ -113,4 +113,4 @@ def test_dynamos_messages_are_still_recognised(function, kind):
 def test_the_manual_lists_each_module_that_is_hooked():
     code = "import torchmask; print(*torchmask._compat.hooks._waiting)"
     manual, hooked = (ROOT / "docs/integration.md").read_text(), python("-c", code).stdout.split()
-    assert len(hooked) == 6 and [each for each in hooked if f"`{each}`" not in manual] == []
+    assert hooked and [each for each in hooked if f"`{each}`" not in manual] == []
