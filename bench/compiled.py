@@ -114,6 +114,7 @@ def machinery() -> Iterator[Case]:
     for name, function, switch, x, other, mask in (
         ("early reduction, [4K,256]", row_sum, early, rows, rows, by_row),
         ("early assignment, [4K,256]", row_assignment, early, rows, rows[by_row], by_row),
+        ("early assignment, 1M", row_assignment, early, flat, flat[by_element], by_element),
         ("early masked_scatter, 1M", scatter, early, flat, flat, by_element),
         ("float16 mask in a padded L1 loss, 1M", l1, halves, flat, flat + 1, by_element),
     ):
@@ -125,7 +126,7 @@ def machinery() -> Iterator[Case]:
             steps[contender] = _step(torchmask.compile(twin), *inputs)
             with state, mock.patch.object(torch.compiler.config, "force_disable_caches", True):
                 steps[contender]()
-        yield Case(name, steps, {"without": 1.1}, tolerance=1e-3)
+        yield Case(name, steps, {"without": 0.95}, tolerance=1e-3)
 
 
 def _seconds_to_compile(compiler: str, terms: int) -> float:

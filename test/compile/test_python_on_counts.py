@@ -43,7 +43,7 @@ def first(x, m):
 def catches_around_a_call(x, m):
     try:
         return first(x, m)
-    except IndexError:
+    except (IndexError, RuntimeError):
         return x.new_zeros(())
 
 

@@ -1,7 +1,7 @@
 """The early rewrites: masked assignments and reductions in dynamo's graph become our operators.
 
 The fixed-shape pass could pad the same code. These stay because they serve every backend, and
-because a kernel beats padding on rows: bench/compiled.py times both.
+because a kernel is mostly faster: the benchmark's `machinery` suite times both.
 """
 
 import operator

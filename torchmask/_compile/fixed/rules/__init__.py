@@ -68,20 +68,22 @@ def _on_whole_tensors(cx: Context, *args: Any, **options: Any) -> Result:
     return None if result is None else Padded.whole(result)
 
 
+def _has_only_whole_tensors(cx: Context) -> bool:
+    results = [each for each in joint.leaves(cx.result) if isinstance(each, torch.Tensor)]
+    is_padded = any(any(each.layouts) for each in cx.operands)
+    makes_a_selection = is_source(cx.node) or any(is_dynamic(x) for y in results for x in y.shape)
+    return hasattr(cx.op, "tags") and not (is_padded or makes_a_selection)
+
+
 def rule_for(cx: Context) -> Rule:
     op, packet = cx.op, getattr(cx.op, "overloadpacket", None)
+    found = RULES.get(op) or RULES.get(packet) or RULES.get(str(packet))
+    if found is None and torch.Tag.pointwise in getattr(op, "tags", ()):
+        found = pointwise.pointwise
     # The rules read slot 0 in place of one that does not exist.
     has_no_slots = any(symbols.expression(each.data.numel()) == 0 for each in cx.operands)
-    if has_no_slots and packet is not torch.ops.aten.cat:
-        cx.refuse("has no rule for an empty tensor")
-    if found := RULES.get(op) or RULES.get(packet) or RULES.get(str(packet)):
+    if found and (packet is torch.ops.aten.cat or not has_no_slots):
         return found
-    if torch.Tag.pointwise in getattr(op, "tags", ()):
-        return pointwise.pointwise
-    traced = [each.shape for each in joint.leaves(cx.result) if isinstance(each, torch.Tensor)]
-    is_padded = any(any(x.layouts) for x in cx.operands) or symbols.counts_in(
-        list(map(list, traced))
-    )
-    if is_padded or not hasattr(op, "tags") or is_source(cx.node):
-        cx.refuse("has no rule for a selection")
+    if not _has_only_whole_tensors(cx):
+        cx.refuse(f"has no rule for {'an empty tensor' if found else 'a selection'}")
     return _on_whole_tensors
