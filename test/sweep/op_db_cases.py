@@ -15,6 +15,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 SAMPLES, LARGEST = 3, 300
 # In eager code these crash the process on sizes that do not fit, so they get only ones that do.
 TRUST_THEIR_SIZES = ("native_batch_norm", "_batch_norm_with_update", "embedding_bag")
+LEFT_OUT = {
+    "empty": "its result is not defined",
+    "jiterator": "it needs a GPU",
+    "pca_lowrank": "a source repeats its rows, and then the gradient is not defined",
+}
 
 
 class Case(NamedTuple):
@@ -24,13 +29,10 @@ class Case(NamedTuple):
 
 
 def operators():
-    # Some results are not defined, and the jiterator needs a GPU.
     return {
         each.full_name: each
         for each in torchs_module().op_db
-        if "empty" not in each.name
-        and "jiterator" not in each.name
-        and not each.has_nondeterministic_output
+        if not (each.has_nondeterministic_output or any(x in each.name for x in LEFT_OUT))
     }
 
 
