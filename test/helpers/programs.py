@@ -136,7 +136,8 @@ def operators_of_op_db():
         for info in infos:
             low = getattr(info, "domain", (None,))[0]
             function = wrap(info.op, max(low or 0, 0) + 0.1)
-            is_own = not str(getattr(info.op, "__module__", "")).startswith("torch.testing")
+            module = str(getattr(info.op, "__module__", ""))
+            is_own = not module.startswith(("torch.testing", "torch._refs"))  # users call neither
             with contextlib.suppress(Exception):  # it takes, or gives, something else
                 if is_own and function(*example).dtype == torch.float64:
                     found[wrap.__name__, info.full_name] = function
