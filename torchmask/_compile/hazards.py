@@ -54,13 +54,14 @@ def gradients_between_results(module: GraphModule) -> Iterator[Failure]:
     results = [
         x for x in results if getattr(example_of(x), "grad_fn", None) and x.op != "placeholder"
     ]
+    selections = selections_in(list(module.graph.nodes))
     for earlier in results:
         reached = {earlier}
         for node in module.graph.nodes:
             if reached.intersection(node.all_input_nodes):
                 reached.add(node)
         last = max(reached.intersection(results))
-        if between := [x for x in selections_in(list(module.graph.nodes)) if earlier < x < last]:
+        if between := [x for x in selections if earlier < x < last]:
             reason = "the code after the next graph break may differentiate by an earlier tensor"
             yield Failure(entry_at(between[0], reason, "Remove that graph break."), between)
 

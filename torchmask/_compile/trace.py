@@ -192,7 +192,7 @@ class Trace:
             self.decisions.note(Verdict.REMAINS, [_describe_break(message, stack)])
 
 
-def _describe_break(message: str, place: Node | list[FrameSummary]) -> Entry:
+def _describe_break(message: str, stack: list[FrameSummary]) -> Entry:
     first_line = message.strip().partition("\n")[0]
     other = f"dynamo cannot trace this: {first_line[:120]}", "Move it out of the compiled function."
-    return entry_at(place, *_BREAKS.get(frames.kind_of_break(message), other))
+    return entry_at(stack, *_BREAKS.get(frames.kind_of_break(message), other))
