@@ -34,6 +34,20 @@ def test_what_cannot_be_proved_keeps_its_meaning(body):
     assert_like_eager(body)
 
 
+def test_a_rewrite_takes_no_frame_further_than_torch_compile_gets():
+    def step(x, y, m, e):
+        rows = y[m]
+        x[e] = rows.norm(dim=1)  # torch.compile gives up here, and never traces the backward
+        rows[:, 0] = 1.0  # which this write spoils
+        return torch.vmap(lambda column: column[m].sum())(y.t())
+
+    y = torch.randn(5, 3, requires_grad=True)
+    masks = torch.arange(5) < 2, torch.arange(15).view(5, 3) < 2
+    ours, expected = y.clone(), y.clone()
+    result = torchmask.compile(step, backend="aot_eager")(ours, y, *masks)
+    torch.testing.assert_close((result, ours), (step(expected, y, *masks), expected))
+
+
 def test_one_refused_selection_leaves_the_others_padded():
     def step(x, m):
         loss = x[m].abs().mean()

@@ -11,7 +11,7 @@ from torchmask._compat import aot, joint, symbols
 from torchmask._compile import hazards, recompute
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
-from torchmask._compile.graph import is_foreign, masks_in
+from torchmask._compile.graph import is_foreign, masks_in, site_of
 from torchmask._compile.head import rewrite_heads
 from torchmask._compile.implicit_checks import add_implicit_checks
 from torchmask._compile.notes import Failure, entry_at
@@ -41,6 +41,8 @@ def compile_graph(
     trace.retry_without(trace.visible_to_python)
     if trace.visible_to_python:  # in a refused frame, which fullgraph=True may have captured
         return compiler(module, inputs)
+    if not trace.may_rewrite:
+        return compiler(module, inputs)
 
     nodes = _nodes_in(module)
     has_masks = any(map(masks_in, nodes)) or symbols.has_counts(shape_env)
@@ -61,7 +63,7 @@ def compile_graph(
     if backend.pads and not failures:
         trace.retry_without(hazards.counts_that_leave(module, nodes))
         add_implicit_checks(nodes, shape_env)
-        compiler = _with_the_pass(trace, compiler)
+        compiler = _with_the_pass(trace, nodes, compiler)
     for each in _graphs_in(module):
         each.recompile()
     with trace.capturing(), _keeping_impure_calls_apart(nodes):
@@ -104,7 +106,7 @@ def _keeping_impure_calls_apart(nodes: list[Node]) -> Any:
     return aot.without_merging_equal_calls() if is_repeated else contextlib.nullcontext()
 
 
-def _with_the_pass(trace: Trace, inductor: Compiler) -> Compiler:
+def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compiler:
     backend, had_selections = trace.backend, symbols.has_counts(trace.frame.shape_env)
     options = Options(
         static=backend.static,
@@ -125,7 +127,7 @@ def _with_the_pass(trace: Trace, inductor: Compiler) -> Compiler:
     key = (
         options,
         had_selections,
-        list(trace.captured.values()),
+        list(filter(None, map(site_of, nodes))),
         trace.is_frame_refused,
         source_digest(),
     )

@@ -3,7 +3,8 @@
 It captures every selection that has not been refused. If a later stage reports a failure, the
 selections to blame are refused and the frame is traced again. A refused selection is a graph break,
 exactly as under torch.compile. Where there is none to blame, the whole frame is refused: it is then
-traced as torch.compile would, with nothing captured and nothing assumed.
+traced as torch.compile would, with nothing captured and nothing assumed. If the backend fails even
+then, the early rewrites are refused too, since torch.compile may get by without them.
 """
 
 import contextlib
@@ -47,6 +48,8 @@ class Trace:
         self.backend, self.frame, self.decisions = backend, frame, backend.decisions
         self.captures_scalars = backend.static
         self.is_frame_refused = self.decisions.is_refused(frame.site)
+        self._site_of_rewrites = frame.site._replace(part=(frame.site.part, "rewrites"))
+        self.may_rewrite = not self.decisions.is_refused(self._site_of_rewrites)
         self.has_reached_backend = False
         self.captured: dict[Node, Site] = {}
         self.visible_to_python: list[Failure] = []
@@ -159,6 +162,9 @@ class Trace:
             if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(error):
                 entries = [each.entry for each in failures] or [of_dynamo]
                 frames.refuse("\n".join([STATIC_REFUSAL, *map(str, entries)]))
+        elif self.is_frame_refused and self.fixed:
+            self.decisions.refuse(self._site_of_rewrites, of_dynamo)
+            self.frame.trace_again()
         elif self.is_frame_refused or not (self.captured or self.has_reached_backend):
             self._note_break(str(cause), stack)
         else:
