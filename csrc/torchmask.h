@@ -13,6 +13,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 typedef enum {
   TM_OK,
@@ -207,6 +208,7 @@ tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view 
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
                          tm_reduce_op op);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -82,14 +82,9 @@ static bool blend_lopsided(char *out, const uint8_t *mask, tm_run if_set, tm_run
 }
 
 // A short memcpy or memset waits for each line of a large output, unless it was asked for earlier.
-static void prefetch_later_rows(const tm_blend_plan *plan, const char *out, tm_run taken,
-                                int64_t bytes) {
+static bool waits_for_lines(const tm_blend_plan *plan, int64_t bytes) {
   const int64_t total = plan->nest.numel * plan->nest.operand[TM_OUT].width;
-  if (bytes <= TM_AHEAD_BYTES && total / 8 >= CACHED_BYTES && taken.data != out) {
-    for (int64_t at = 0; at < bytes; at += TM_LINE_BYTES) {
-      tm_prefetch_ahead(out + at);
-    }
-  }
+  return bytes <= TM_AHEAD_BYTES && total / 8 >= CACHED_BYTES;
 }
 
 static void blend_part(const tm_blend_plan *plan, char *out, const tm_run *in, int64_t n,
@@ -104,7 +99,9 @@ static void blend_part(const tm_blend_plan *plan, char *out, const tm_run *in, i
     if (streams) {
       tm_kernels.blend.stream_copy(out, taken, n, width);
     } else if (!plan->to_bool) {
-      prefetch_later_rows(plan, out, taken, n * width);
+      if (taken.data != out && waits_for_lines(plan, n * width)) {
+        tm_prefetch_row_ahead(out, n * width);
+      }
       copy_run(out, taken, n, width);
     } else if (taken.uniform) {
       memset(out, *taken.data != 0, (size_t)n);

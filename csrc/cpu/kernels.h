@@ -57,6 +57,12 @@ TM_INLINE void tm_prefetch_ahead(const void *now) {
   __builtin_prefetch((const void *)((uintptr_t)now + TM_AHEAD_BYTES));
 }
 
+TM_INLINE void tm_prefetch_row_ahead(const char *row, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += TM_LINE_BYTES) {
+    tm_prefetch_ahead(row + at);
+  }
+}
+
 // A copy of a few bytes without a call: two moves that overlap.
 TM_INLINE void tm_copy_short(char *to, const char *from, int64_t bytes) {
 #define TM_COPY_ENDS(size)                                                                         \

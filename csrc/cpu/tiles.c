@@ -96,9 +96,7 @@ TM_INLINE void prefetch_beyond(const tm_rectangle *part) {
   const int64_t span =
       (part->columns - 1) * part->column_stride + (part->rows - 1) * part->row_stride + part->width;
   if (span <= MOST_CHANNELS * part->columns * part->rows * part->width) {
-    for (int64_t at = 0; at < span; at += TM_LINE_BYTES) {
-      tm_prefetch_ahead(part->data + at);
-    }
+    tm_prefetch_row_ahead(part->data, span);
   }
 }
 

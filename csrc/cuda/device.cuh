@@ -61,7 +61,7 @@ static inline tm_status check_cuda(tm_context *context, cudaError_t error) {
                  has_no_code
                      ? ". torchmask was not built for this GPU. Rebuild it on this machine, "
                        "or with the card in TORCH_CUDA_ARCH_LIST: pip install "
-                       "--no-build-isolation --force-reinstall --no-deps ."
+                       "--force-reinstall --no-deps ."
                      : "");
 }
 

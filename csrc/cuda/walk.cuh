@@ -185,13 +185,34 @@ TM_DEVICE Vec load_from_two_rows(const NarrowWalk &walk, const char *data, uint3
   return lanes;
 }
 
-// `first` is a multiple of `Lanes`. Lanes past the end of the walk are zero.
-template <int Width, int Lanes = VEC_BYTES / Width, class Walk>
-TM_DEVICE Vec load_lanes(const Walk &walk, const char *data, typename Walk::Index first) {
+template <int Width, int Lanes, class Walk>
+TM_DEVICE Vec load_any_layout(const Walk &walk, const char *data, typename Walk::Index first) {
   if (is_in_one_row<Lanes>(walk, first)) {
     return load_strided<Width, Lanes>(data + offset_of(walk, first), walk.stride);
   }
   return first < walk.numel ? load_one_by_one<Width, Lanes>(walk, data, first) : Vec{};
+}
+
+// Copies of this would be most of the wide kernels' code, and of the time that a build takes.
+// The narrow kernels keep theirs, since a call would cost them a third more registers.
+template <int Width, int Lanes>
+static __device__ __noinline__ Vec load_by_call(const WideWalk &walk, const char *data,
+                                                uint64_t first) {
+  return load_any_layout<Width, Lanes>(walk, data, first);
+}
+
+// `first` is a multiple of `Lanes`. Lanes past the end of the walk are zero.
+template <int Width, int Lanes = VEC_BYTES / Width, class Walk>
+TM_DEVICE Vec load_lanes(const Walk &walk, const char *data, typename Walk::Index first) {
+  if constexpr (std::is_same_v<Walk, NarrowWalk>) {
+    return load_any_layout<Width, Lanes>(walk, data, first);
+  } else {
+    const char *from = data + first * Width;
+    const bool is_dense = walk.jumps == 0 && walk.stride == Width;
+    return is_dense && first + Lanes <= walk.numel && misalignment(data, Width * Lanes) == 0
+               ? load_aligned<Width * Lanes>(from)
+               : load_by_call<Width, Lanes>(walk, data, first);
+  }
 }
 
 // `first` is a multiple of `Lanes`. Lanes past the end of the walk are left out.

@@ -30,15 +30,6 @@ __attribute__((constructor)) static void create_key(void) {
   }
 }
 
-// From torch's stable C API. It follows torch.set_num_threads and needs no OpenMP in this library.
-int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain, tm_range_fn body, void *job);
-
-static void on_torch_threads(int64_t parts, tm_range_fn body, void *job) {
-  if (torch_parallel_for(0, parts, 1, body, job) != 0) {
-    abort(); // only an exception in `body` fails it, and C throws none
-  }
-}
-
 tm_status tm_host_use_cpu(tm_context *context, int threads) {
   workspace *own = pthread_getspecific(workspace_key);
   if (!own || own->threads < threads) {
@@ -53,7 +44,6 @@ tm_status tm_host_use_cpu(tm_context *context, int threads) {
     own = larger;
   }
   context->backend = tm_cpu_backend();
-  context->parallel_for = on_torch_threads;
   context->threads = threads;
   context->workspace = own->bytes;
   return TM_OK;
@@ -90,7 +80,7 @@ tm_status tm_host_use_cuda(tm_context *context, int device) {
   (void)device;
   return tm_fail(context, TM_DEVICE_ERROR,
                  "torchmask was built without CUDA. Put nvcc on PATH, then rebuild: "
-                 "TORCHMASK_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .");
+                 "TORCHMASK_CUDA=1 pip install --force-reinstall --no-deps .");
 }
 
 #endif

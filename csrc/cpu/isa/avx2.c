@@ -7,6 +7,8 @@
 
 TM_TARGET_BEGIN(TM_AVX2_TARGET)
 
+#include "x86.h"
+
 #define VECTOR_BYTES 32
 
 TM_INLINE __m128i load4(const void *from) {
@@ -15,14 +17,6 @@ TM_INLINE __m128i load4(const void *from) {
 
 TM_INLINE __m128i load8(const void *from) {
   return _mm_cvtsi64_si128(*(const tm_i64 *)from);
-}
-
-TM_INLINE __m128i load16(const void *from) {
-  return _mm_loadu_si128(from);
-}
-
-TM_INLINE __m256i load32(const void *from) {
-  return _mm256_loadu_si256(from);
 }
 
 TM_INLINE void store8(void *to, __m128i value) {

@@ -7,14 +7,7 @@
 TM_TARGET_BEGIN(TM_AVX512_TARGET)
 
 #include "avx512.h"
-
-TM_INLINE __m128i load16(const void *from) {
-  return _mm_loadu_si128(from);
-}
-
-TM_INLINE __m256i load32(const void *from) {
-  return _mm256_loadu_si256(from);
-}
+#include "x86.h"
 
 // Select. Vectors are compressed in a register, since doing so into memory is slow on Zen 4.
 

@@ -24,37 +24,10 @@ TM_INLINE uint64_t word_of(const uint8_t *mask) {
 
 // Blend
 
-// All ones in each lane of a 64-bit word whose mask byte is set.
-TM_INLINE uint64_t set_lanes(const uint8_t *mask, int width) {
-  if (width >= 8) {
-    return 0 - (uint64_t)(*mask != 0);
-  }
-  const uint64_t lane = (UINT64_C(1) << 8 * width) - 1;
-  const uint64_t tops = UINT64_MAX / lane << (8 * width - 1);
-  uint64_t bytes = 0;
-  for (int i = 0; i < 8 / width; i++) {
-    bytes |= (uint64_t)mask[i] << 8 * width * i;
-  }
-  return (((((bytes & ~tops) + ~tops) | bytes) & tops) >> (8 * width - 1)) * lane;
-}
-
-TM_INLINE void blend_step(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
-                          int width, bool to_bool) {
-  for (int at = 0; at < VECTOR_BYTES; at += 8) {
-    const uint64_t set = set_lanes(mask + at / width, width);
-    uint64_t word =
-        (*(const tm_u64 *)(if_set + at) & set) | (*(const tm_u64 *)(if_clear + at) & ~set);
-    if (to_bool) {
-      word = set_lanes((const uint8_t *)&word, 1) & UINT64_C(0x0101010101010101);
-    }
-    *(tm_u64 *)(out + at) = word;
-  }
-}
-
-// Reduce
-
 typedef int32_t lane_flags __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t byte_lanes __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t pair_lanes __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t half_the_bytes __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 // Each 32-bit part tests its own lane's byte in a copy of all the mask bytes.
 TM_INLINE lane_flags clear_lanes(const uint8_t *mask, int width) {
@@ -63,6 +36,37 @@ TM_INLINE lane_flags clear_lanes(const uint8_t *mask, int width) {
                                     : (lane_flags){0xff, 0xff, 0xff00, 0xff00};
   return (own & all) == 0;
 }
+
+TM_INLINE byte_lanes load_bytes(const void *from) {
+  byte_lanes bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return bytes;
+}
+
+// All ones in each byte of the elements whose mask byte is clear.
+TM_INLINE byte_lanes clear_bytes(const uint8_t *mask, int width) {
+  if (width == 1) {
+    return (byte_lanes)(load_bytes(mask) == 0);
+  }
+  if (width == 2) {
+    half_the_bytes bytes;
+    memcpy(&bytes, mask, sizeof bytes);
+    return (byte_lanes)(__builtin_convertvector(bytes, pair_lanes) == 0);
+  }
+  return (byte_lanes)(width == 16 ? (lane_flags){0} - (*mask == 0) : clear_lanes(mask, width));
+}
+
+TM_INLINE void blend_step(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
+                          int width, bool to_bool) {
+  const byte_lanes clear = clear_bytes(mask, width);
+  byte_lanes picked = (load_bytes(if_set) & ~clear) | (load_bytes(if_clear) & clear);
+  if (to_bool) {
+    picked = (byte_lanes)(picked != 0) & 1;
+  }
+  memcpy(out, &picked, sizeof picked);
+}
+
+// Reduce
 
 TM_INLINE int64_t sum_bytes(byte_lanes vector) {
   int64_t sum = 0;

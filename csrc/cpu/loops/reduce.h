@@ -51,12 +51,6 @@ static void count_rows(int64_t *counts, const uint64_t *bits, int64_t rows, int6
   }
 }
 
-TM_INLINE void prefetch_row_ahead(const char *row, int64_t length) {
-  for (int64_t at = 0; at < length; at += TM_LINE_BYTES) {
-    tm_prefetch_ahead(row + at);
-  }
-}
-
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 
 #define WIDEN(to_type, from_type, convert)                                                         \
@@ -231,7 +225,7 @@ TM_INLINE void store_state(tm_states into, int64_t i, int fields, const tm_state
   }                                                                                                \
   static void name##_##type##_across_rows(tm_states into, tm_short_rows all) {                     \
     for (int64_t at = 0; at < all.rows * all.n; at += all.n, into.first++) {                       \
-      prefetch_row_ahead(all.values + at * sizeof(scalar), all.n * (int64_t)sizeof(scalar));       \
+      tm_prefetch_row_ahead(all.values + at * sizeof(scalar), all.n * (int64_t)sizeof(scalar));    \
       name##_##type##_across(into, all.values + at * sizeof(scalar), all.mask + at, all.n);        \
     }                                                                                              \
   }                                                                                                \

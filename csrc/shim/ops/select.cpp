@@ -255,7 +255,7 @@ Defined optionally_sized(const Definer &define, Operator op) {
     const IValue &given = torch::jit::peek(*stack, size, sized.handle->schema().arguments().size());
     (given.isNone() ? dynamic : sized).handle->callBoxed(stack);
   });
-  return sized;
+  return sized; // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): std::function frees its copy
 }
 
 } // namespace

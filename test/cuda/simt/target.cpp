@@ -116,9 +116,8 @@ static void check_runtime_errors() {
     tm_context *context = begin_call();
     runtime.launches_before_failure = 0;
     runtime.failure = no_code;
-    end_call(
-        tm_mask_indices(context, &packed, &mask->view, 0), TM_DEVICE_ERROR,
-        "TORCH_CUDA_ARCH_LIST: pip install --no-build-isolation --force-reinstall --no-deps .");
+    end_call(tm_mask_indices(context, &packed, &mask->view, 0), TM_DEVICE_ERROR,
+             "TORCH_CUDA_ARCH_LIST: pip install --force-reinstall --no-deps .");
   }
   tensor *endless = new_array(1, TM_BOOL, 1);
   endless->shape.size[0] = INT64_C(1) << 50;

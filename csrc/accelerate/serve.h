@@ -1,7 +1,7 @@
 // How accelerate() answers each stock call, where torchmask's answer is exactly PyTorch's.
 #pragma once
 
-#include "../call.h"
+#include "../shim/call.h"
 
 namespace torchmask::accelerate {
 

@@ -1,7 +1,7 @@
 #include "serve.h"
 
-#include "../host.h"
-#include "../ops/families.h"
+#include "../shim/host.h"
+#include "../shim/ops/families.h"
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/SavedTensorHooks.h>
