@@ -1,75 +1,86 @@
-"""Builds the C core, the C++ shim and, where nvcc exists, the CUDA kernels."""
+"""Builds two libraries: the core, of C and CUDA, and the C++ shim that gives it to torch."""
 
 import json
+import os
+import subprocess
 import sys
 import warnings
+import zipfile
 from pathlib import Path
-from typing import Any
 
-import torch
-from setuptools import setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 from tools import toolchain
 
-TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
-if tuple(map(int, TORCH_MINOR.split("."))) < (2, 11):
-    sys.exit(f"torchmask needs torch 2.11 or later, but found {torch.__version__}")
+# Prints where the interpreter finds its packages, if a supported torch is among them.
+PATH_WITH_TORCH = """
+import importlib.metadata, os, sys
+if tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 11):
+    print(os.pathsep.join(filter(None, sys.path)), end="")
+"""
 
 
-class Build(BuildExtension):
-    """Compiles C and CUDA itself: torch would compile C as C++, and CUDA only for a CUDA torch."""
+def reveal_users_torch() -> bool:
+    """pip hides the user's packages from a build, and would fetch gigabytes of another torch."""
+    # -E ignores the variables by which it hides them.
+    command = [sys.executable, "-E", "-c", PATH_WITH_TORCH]
+    folders = subprocess.run(command, capture_output=True, text=True).stdout
+    sys.path += [each for each in folders.split(os.pathsep) if each and each not in sys.path]
+    return bool(folders)
+
+
+def warn_of_another_cuda(nvcc: toolchain.Nvcc) -> None:
+    import torch
+
+    runtime, toolkit = torch.version.cuda, nvcc.version()
+    if runtime and runtime.split(".")[0] != toolkit.split(".")[0]:
+        warnings.warn(
+            f"nvcc is CUDA {toolkit}, but torch uses {runtime}: the driver must run both",
+            stacklevel=1,
+        )
+
+
+core = Extension("torchmask._core", [], language="c++", py_limited_api=True)
+shim = Extension("torchmask._C", [], language="c++", py_limited_api=True)
+
+
+class Build(build_ext):
+    """Compiles for itself: setuptools knows no CUDA, and torch would compile C as C++."""
 
     def run(self) -> None:
-        self.nvcc = toolchain.find_nvcc()
-        self.force = True  # both compile steps know better than setuptools what is out of date
+        nvcc = toolchain.find_nvcc()
+        if nvcc:
+            warn_of_another_cuda(nvcc)
+        compilers = {toolchain.SHIM: toolchain.shim_compiler(), **toolchain.core_compilers(nvcc)}
+        shim_object, *core.extra_objects = toolchain.compile_objects(compilers, toolchain.OBJECTS)
+        core.extra_link_args = [*toolchain.CORE_LINK_FLAGS, *(nvcc.link_flags() if nvcc else [])]
+        shim.extra_objects = [shim_object, f"{self.build_lib}/torchmask/{toolchain.CORE_NAME}"]
+        shim.extra_link_args = toolchain.torch_link_flags()
+        self.force = True  # setuptools does not see that an object has changed
         super().run()
-        info = {
-            "torch": TORCH_MINOR,
-            "cuda": self.nvcc.version() if self.nvcc else None,
-            "cuda_architectures": self.nvcc.architectures() if self.nvcc else [],
+        folder = Path(self.get_ext_fullpath(shim.name)).parent
+        self.write_record(folder / "_build_info.json", nvcc)
+        with zipfile.ZipFile(folder / "_shim_sources.zip", "w", strict_timestamps=False) as archive:
+            for source in toolchain.shim_sources():
+                archive.write(source, source.relative_to("csrc"))
+
+    def write_record(self, path: Path, nvcc: toolchain.Nvcc | None) -> None:
+        import torch
+
+        record = {
+            "torch": torch.__version__,
+            "cuda": nvcc.version() if nvcc else None,
+            "cuda_architectures": nvcc.architectures() if nvcc else [],
             "sources": toolchain.source_digest(),
         }
-        library = Path(self.get_ext_fullpath(self.extensions[0].name))
-        library.with_name("_build_info.json").write_text(json.dumps(info))
+        path.write_text(json.dumps(record))
 
-    def build_extension(self, ext: Any) -> None:
-        c_command = [*toolchain.c_compiler(), *toolchain.C_FLAGS, toolchain.HIDDEN]
-        c_command += ["-DTORCHMASK_WITH_CUDA"] if self.nvcc else []
-        compilers = dict.fromkeys(toolchain.sources("*.c"), c_command)
-        if self.nvcc:
-            runtime, toolkit = torch.version.cuda, self.nvcc.version()
-            if runtime and runtime.split(".")[0] != toolkit.split(".")[0]:
-                warnings.warn(
-                    f"nvcc is CUDA {toolkit}, but torch uses {runtime}: the driver must run both",
-                    stacklevel=1,
-                )
-            compilers |= dict.fromkeys(toolchain.sources("*.cu"), self.nvcc.command())
-            ext.extra_link_args += self.nvcc.link_flags()
-        ext.extra_objects = toolchain.compile_objects(compilers, Path(self.build_temp))
-        super().build_extension(ext)
-
-
-extension = CppExtension(
-    "torchmask._C",
-    [str(source) for source in toolchain.sources("*.cpp")],
-    # Makes every object out of date when torch is replaced in the same place.
-    define_macros=[("TORCHMASK_TORCH", TORCH_MINOR)],
-    extra_compile_args=[*toolchain.CXX_FLAGS, toolchain.HIDDEN],
-    extra_link_args=["-ldl"],
-    py_limited_api=True,
-)
-# As system headers, torch's own raise no warnings.
-extension.extra_compile_args += [f"-isystem{folder}" for folder in extension.include_dirs]
 
 setup(
-    ext_modules=[extension],
+    ext_modules=[core, shim],
     cmdclass={"build_ext": Build},
-    # The binary loads only under the minor version that it was built for.
-    install_requires=[f"torch=={TORCH_MINOR}.*"],
-    options={
-        "bdist_wheel": {"py_limited_api": "cp310"},
-        "build_ext": {"build_temp": str(toolchain.OBJECTS)},
-    },
+    setup_requires=[] if reveal_users_torch() else ["torch>=2.11"],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -1,21 +1,27 @@
-"""How the torch-free C and CUDA sources are found and compiled."""
+"""How the native sources are found and compiled."""
 
 import hashlib
+import itertools
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-OBJECTS = Path("build/objects")  # of the extension, each at the path of its source
+OBJECTS = Path("build/objects")  # of both libraries, each at the path of its source
+SHIM = Path("csrc/UnifiedSource.cpp")
+CORE_NAME = "_core.abi3.so"
+# Calls within the core go straight to their target.
+CORE_LINK_FLAGS = [f"-Wl,-soname,{CORE_NAME}", "-Wl,-Bsymbolic", "-ldl"]
 
 # A fused multiply-add would change the bits of normalize.
 C_FLAGS = ["-std=c11", "-O3", "-Wall", "-Wextra", "-ffp-contract=off", "-fPIC"]
-CXX_FLAGS = ["-O2", "-g0", "-Wall", "-Wextra"]
+CXX_FLAGS = ["-std=c++20", "-O2", "-Wall", "-Wextra", "-fPIC"]
 HIDDEN = "-fvisibility=hidden"
 
 # With no card in sight: machine code for these, each of which serves its whole generation, and PTX
@@ -35,6 +41,12 @@ def sources(pattern: str) -> list[Path]:
     return sorted(path.relative_to(ROOT) for path in (ROOT / "csrc").rglob(pattern))
 
 
+def shim_sources() -> list[Path]:
+    """What it takes to build the shim again."""
+    headers = [each for each in sources("*.h") if each.parts[1] in ("shim", "accelerate")]
+    return [*sources("*.cpp"), *headers, Path("csrc/torchmask.h")]
+
+
 def source_digest() -> str:
     digest = hashlib.sha256()
     for source in sources("*.*"):
@@ -44,6 +56,23 @@ def source_digest() -> str:
 
 def c_compiler() -> list[str]:
     return shlex.split(os.environ.get("CC", "cc"))
+
+
+def shim_compiler() -> list[str]:
+    import torch
+
+    # As system headers, torch's own raise no warnings.
+    include = Path(torch.__file__).parent / "include"
+    headers = [f"-isystem{include}", f"-isystem{include}/torch/csrc/api/include"]
+    # Makes the object out of date when torch is replaced in the same place.
+    version = f'-DTORCHMASK_TORCH="{torch.__version__}"'
+    return [*shlex.split(os.environ.get("CXX", "c++")), *CXX_FLAGS, HIDDEN, *headers, version]
+
+
+def torch_link_flags() -> list[str]:
+    import torch
+
+    return [f"-L{Path(torch.__file__).parent / 'lib'}", "-lc10", "-ltorch_cpu"]
 
 
 def _default_architectures(known: list[int]) -> list[str]:
@@ -94,7 +123,6 @@ class Nvcc:
             for target in self.architectures()
         ]
         flags = ["-std=c++17", "-O3", "-DNDEBUG", f"-Xcompiler=-fPIC,{HIDDEN}"]
-        # reduce.cu takes as long as all the rest, so its targets are built side by side.
         return [self.path, *flags, "--threads=0", *targets]
 
     def version(self) -> str:
@@ -118,12 +146,23 @@ class Nvcc:
         return [*search, "-lcudart_static", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
 
 
+def _has_a_card() -> bool:
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
 def find_nvcc() -> Nvcc | None:
     """The CUDA compiler to build with, or None for a CPU-only build. No GPU is needed."""
     wanted = os.environ.get("TORCHMASK_CUDA", "")
-    if wanted not in ("", "0", "1"):
-        raise RuntimeError(f"TORCHMASK_CUDA must be 0 or 1, but is {wanted!r}")
+    if wanted not in ("", "0", "1", "if-gpu"):
+        raise RuntimeError(f"TORCHMASK_CUDA must be 0 or 1, or if-gpu, but is {wanted!r}")
     if wanted == "0":
+        return None
+    if wanted == "if-gpu" and not _has_a_card():
+        print(
+            "There is no GPU, so no CUDA kernels are built. `make build` builds them.", flush=True
+        )
         return None
     homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
     for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
@@ -132,6 +171,19 @@ def find_nvcc() -> Nvcc | None:
     if wanted == "1":
         raise RuntimeError("TORCHMASK_CUDA=1, but nvcc is neither on PATH nor under CUDA_HOME")
     return None
+
+
+def core_compilers(nvcc: Nvcc | None) -> dict[Path, list[str]]:
+    """The command for each source of the core. Only one C file differs with CUDA."""
+    c = [*c_compiler(), *C_FLAGS, HIDDEN]
+    compilers = dict.fromkeys(sources("*.c"), c)
+    if nvcc is None:
+        return compilers
+    compilers[Path("csrc/shim/host.c")] = [*c, "-DTORCHMASK_WITH_CUDA"]
+    # The tests read the PTX that is kept beside each object.
+    cuda = [*nvcc.command(), "--keep"]
+    kept = {each: [*cuda, f"--keep-dir={(OBJECTS / each).parent}"] for each in sources("*.cu")}
+    return kept | compilers
 
 
 def _is_current(target: Path, command: list[str]) -> bool:
@@ -144,19 +196,38 @@ def _is_current(target: Path, command: list[str]) -> bool:
         return False
 
 
+def _turn_of(source: Path) -> int:
+    """The slowest sources come first, so that the last one does not compile alone."""
+    kinds = ("cuda/reduce/", "UnifiedSource", "portable", "cuda/", "isa/", "")
+    return next(turn for turn, kind in enumerate(kinds) if kind in str(source))
+
+
 def compile_objects(compilers: dict[Path, list[str]], folder: Path) -> list[str]:
     """Compiles each source with its command, in parallel, unless its object is up to date."""
+    targets = {source: folder.resolve() / f"{source}.o" for source in compilers}
+    commands = {}
+    for source, target in targets.items():
+        files = ["-MF", str(target.with_suffix(".d")), "-c", str(source), "-o", str(target)]
+        commands[source] = [*compilers[source], "-MMD", *files]
+    stale = [each for each in compilers if not _is_current(targets[each], commands[each])]
+    stale.sort(key=_turn_of)
+    numbers = itertools.count(1)
 
-    def build(source: Path) -> str:
-        target = folder.resolve() / f"{source}.o"
-        depfile = str(target.with_suffix(".d"))
-        command = [*compilers[source], "-MMD", "-MF", depfile, "-c", str(source), "-o", str(target)]
-        if not _is_current(target, command):
-            print(f"compiling {source}", flush=True)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            subprocess.run(command, cwd=ROOT, check=True)
-            target.with_suffix(".cmd").write_text(shlex.join(command))
-        return str(target)
+    def build(source: Path) -> None:
+        print(f"[{next(numbers)}/{len(stale)}] compiling {source}\n", end="", flush=True)
+        record = targets[source].with_suffix(".cmd")
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.unlink(missing_ok=True)  # an interrupted compiler may leave half an object
+        done = subprocess.run(commands[source], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+        print(done.stderr, end="", file=sys.stderr, flush=True)
+        done.check_returncode()
+        record.with_suffix(".warnings").write_text(done.stderr)
+        record.write_text(shlex.join(commands[source]))
 
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
-        return list(pool.map(build, compilers))
+    with ThreadPoolExecutor(jobs()) as pool:
+        list(pool.map(build, stale))
+    return list(map(str, targets.values()))
+
+
+def jobs() -> int:
+    return int(os.environ.get("MAX_JOBS", len(os.sched_getaffinity(0))))

@@ -6,7 +6,7 @@ import sys
 import torch
 
 import torchmask
-from torchmask._library import BUILD_INFO
+from torchmask._library import BUILD_INFO, PATH
 
 
 def failed_checks(device: str) -> list[str]:
@@ -29,6 +29,7 @@ def main() -> int:
     architectures = ", ".join(BUILD_INFO["cuda_architectures"])
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     print(f"torchmask     {torchmask.__version__}, built for torch {BUILD_INFO['torch']}")
+    print(f"shim          {PATH}")
     print(f"torch         {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"python        {platform.python_version()} on {platform.platform()}")
     print(f"CPU kernels   {torchmask.kernel_set()}")

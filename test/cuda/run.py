@@ -48,13 +48,13 @@ def build_runtime(nvcc):
     return link(BUILD / "libcuda.so.1", objects, "-Wl,-soname,libcuda.so.1")
 
 
-def build_extension(runtime):
-    """The objects of the real extension, but for the .cu files, which are built to be emulated."""
+def build_core(runtime):
+    """The objects of the real core, but for the .cu files, which are built to be emulated."""
     sources = [*toolchain.sources("*.cu"), Path("test/cuda/simt/simt.cpp"), STAND_IN / "launch.cpp"]
     command = [*native.EMULATE, *OPTIMISED, toolchain.HIDDEN]
     emulated = toolchain.compile_objects(dict.fromkeys(sources, command), BUILD)
-    real = native.real_objects([*toolchain.sources("*.c"), *toolchain.sources("*.cpp")])
-    return link(BUILD / "torchmask.so", [*emulated, *real], *native.TORCH, runtime)
+    real = native.real_objects(toolchain.sources("*.c"))
+    return link(BUILD / "core.so", [*emulated, *real], *toolchain.CORE_LINK_FLAGS, runtime)
 
 
 def stand_in_environment():
@@ -71,7 +71,7 @@ def stand_in_environment():
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # each worker would start a stand-in of its own
         "LD_PRELOAD": str(runtime),
         "PYTHONPATH": os.pathsep.join(search),
-        "TORCHMASK_STAND_IN": str(build_extension(runtime)),
+        "TORCHMASK_STAND_IN": str(build_core(runtime)),
     }
 
 

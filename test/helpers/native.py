@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 from filelock import FileLock
 from support import python
 
@@ -22,7 +21,6 @@ EMULATE = [
     *["g++", "-std=c++17", *FLAGS, "-Werror", "-Wno-unknown-pragmas", "-fno-strict-aliasing"],
     *["-xc++", "-include", "test/cuda/simt/simt.h", "-Itest/cuda/simt", "-Icsrc/cuda"],
 ]
-TORCH = [f"-L{Path(torch.__file__).parent / 'lib'}", "-lc10", "-ltorch_cpu"]
 CPU_TARGET = Path("test/core/cpu_target.c")
 
 
@@ -57,9 +55,8 @@ def compile_all(build_name, command, sources):
 
 
 def real_objects(sources):
-    """Those that `make build` left. torch drops the suffix of a C++ source from the name."""
-    names = (each.with_suffix("") if each.suffix == ".cpp" else each for each in sources)
-    return [ROOT / toolchain.OBJECTS / f"{name}.o" for name in names]
+    """Those that `make build` left."""
+    return [ROOT / toolchain.OBJECTS / f"{source}.o" for source in sources]
 
 
 def sanitized_c_objects(sources):

@@ -3,15 +3,16 @@
 from pathlib import Path
 
 import native
-import torch
+import pytest
 from support import python
-from torch.utils.cpp_extension import include_paths
 
 from tools import toolchain
 
+CORE = toolchain.ROOT / "torchmask" / toolchain.CORE_NAME
 # In a process of its own, since it adds operators to the library's namespace.
 DEFINE = """
 import ctypes, sys, torch
+ctypes.CDLL(sys.argv[2])
 define = ctypes.CDLL(sys.argv[1]).define_weighted
 define.restype = ctypes.c_char_p
 for names in ["right d c scale", "typo d c scael", "type d scale scale", "lost c d scale"]:
@@ -21,17 +22,15 @@ print(*map(float, torch.autograd.grad(torch.ops.torchmask.right(10.0, *leaves), 
 """
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_and_five_arguments_work(tmp_path):
     native.require("g++")
-    command = ["g++", "-std=c++20", "-fPIC", *(f"-isystem{each}" for each in include_paths())]
-    own = native.compile_all(
-        f"torch-{torch.__version__}", command, [Path("test/ops/derivative_mistakes.cpp")]
-    )
-    machinery = native.real_objects(set(toolchain.sources("*.cpp")) - {Path("csrc/register.cpp")})
-    host = native.compile_all("host", ["gcc", "-fPIC"], [Path("csrc/shim/host.c")])  # without CUDA
-    objects = [*own, *machinery, *host, *native.real_objects(native.core_sources())]
-    library = native.link(["g++", "-shared"], [*objects, *native.TORCH], tmp_path / "mistakes.so")
-    done = python("-c", DEFINE, str(library))
+    command = [*toolchain.shim_compiler(), "-O0", "-fvisibility=default"]
+    own = native.compile_all("mistakes", command, [Path("test/ops/derivative_mistakes.cpp")])
+    shim = native.real_objects([toolchain.SHIM])
+    objects = [*own, *shim, CORE, *toolchain.torch_link_flags()]
+    library = native.link(["g++", "-shared"], objects, tmp_path / "mistakes.so")
+    done = python("-c", DEFINE, str(library), str(CORE))
     assert done.stdout.splitlines() == [
         "",
         "a derivative names scael, which is not in",

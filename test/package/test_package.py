@@ -1,6 +1,5 @@
 """Importing, the bug-report command, build switches and what the distributions hold."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import torchmask
 from tools import toolchain
 from tools.toolchain import ROOT
 from torchmask import __main__ as report
+from torchmask._library import BUILD_INFO
 
 
 @pytest.fixture
@@ -33,14 +33,6 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(torchmask, "where", lambda mask, a, b: a)
     assert report.main() == 1
     assert "FAILED where" in capsys.readouterr().out
-
-
-def test_import_under_another_torch_says_how_to_rebuild(package_copy):
-    record = package_copy / "_build_info.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"torch": "2.1"}))
-    error = python("-c", "import torchmask", cwd=package_copy.parent).stderr
-    assert f"built for torch 2.1, but torch {torch.__version__} is installed" in error
-    assert "pip install --no-build-isolation" in error
 
 
 def test_import_of_an_unbuilt_tree_says_how_to_build(package_copy):
@@ -127,6 +119,37 @@ def test_cuda_switch(monkeypatch):
         toolchain.find_nvcc()
 
 
+@pytest.mark.parametrize("cards", [0, 1])
+def test_the_demo_builds_cuda_only_for_a_card(monkeypatch, capsys, cards):
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setenv("TORCHMASK_CUDA", "if-gpu")
+    assert (toolchain.find_nvcc() is not None) == bool(cards)
+    assert ("no CUDA kernels are built" in capsys.readouterr().out) != bool(cards)
+
+
+def test_switching_cuda_on_changes_the_command_of_one_file(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    without, with_cuda = map(toolchain.core_compilers, (None, toolchain.Nvcc("nvcc")))
+    assert [each for each in without if without[each] != with_cuda[each]] == [
+        Path("csrc/shim/host.c")
+    ]
+
+
+def test_the_build_had_no_warnings():
+    sources = [toolchain.SHIM, *toolchain.sources("*.c")]
+    sources += toolchain.sources("*.cu") if BUILD_INFO["cuda"] else []
+    logs = (ROOT / toolchain.OBJECTS / f"{each}.warnings" for each in sources)
+    assert "".join(log.read_text() for log in logs) == ""
+
+
+def test_the_core_needs_nothing_of_torch():
+    core = ROOT / "torchmask" / toolchain.CORE_NAME
+    done = python("-c", f"import ctypes; ctypes.CDLL('{core}').tm_pack")
+    assert done.returncode == 0, done.stderr
+    assert "libtorch" not in subprocess.check_output(["ldd", core], text=True)
+
+
 # A CUDA tensor without memory, which can be made where there is no GPU.
 CUDA_TENSOR_PROBE = """
 import torch, torchmask
@@ -151,9 +174,8 @@ for argument; do
   case $previous in -c) source=csrc/${{argument#*csrc/}} ;; -o) target=$argument ;; esac
   previous=$argument
 done
-for object in {objects}/$source.o {objects}/${{source%.cpp}}.o; do
-  [ "$source" != csrc/shim/host.c ] && [ -f $object ] && exec cp $object "$target"
-done
+object={objects}/$source.o
+[ "$source" != csrc/shim/host.c ] && [ -f $object ] && exec cp $object "$target"
 exec {compiler} "$@"
 """
 
@@ -207,5 +229,4 @@ def test_sdist_has_every_source_and_no_emulator(tmp_path):
     needed = {str(path) for path in toolchain.sources("*.*")}
     assert needed | {"tools/toolchain.py", "torchmask/py.typed", "LICENSE"} <= names
     assert not [name for name in names if name.startswith("test") or name.endswith(".so")]
-    minor = ".".join(torch.__version__.split(".")[:2])
-    assert (tmp_path / "torchmask.egg-info/requires.txt").read_text() == f"torch=={minor}.*\n"
+    assert (tmp_path / "torchmask.egg-info/requires.txt").read_text() == "torch>=2.11\nninja\n"

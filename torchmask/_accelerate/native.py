@@ -1,4 +1,4 @@
-"""The blocks and counts of csrc/shim/accelerate."""
+"""The blocks and counts of csrc/accelerate."""
 
 import ctypes
 from collections.abc import Iterator

@@ -12,12 +12,12 @@ torch.cuda._sleep = lambda _cycles: aten_on_cpu.runtime.stand_in_hold(aten_on_cp
 # TorchScript's fuser would compile a kernel for the card, which the stand-in cannot load.
 torch._C._jit_override_can_fuse_on_gpu(False)
 
-_open_library = ctypes.CDLL.__init__  # torch.ops.load_library calls it too
+_open_library = ctypes.CDLL.__init__
 
 
 def _open_emulated(self, name, *args, **kwargs):
-    is_torchmask = str(name).endswith("torchmask/_C.abi3.so")
-    _open_library(self, os.environ["TORCHMASK_STAND_IN"] if is_torchmask else name, *args, **kwargs)
+    is_core = str(name).endswith("torchmask/_core.abi3.so")
+    _open_library(self, os.environ["TORCHMASK_STAND_IN"] if is_core else name, *args, **kwargs)
 
 
 ctypes.CDLL.__init__ = _open_emulated

@@ -1,9 +1,8 @@
-"""Loads the compiled operators, once it is clear that they suit the installed torch."""
+"""The compiled operators, and what their build can do."""
 
 import functools
 import hashlib
 import inspect
-import json
 import os
 import re
 import traceback
@@ -13,43 +12,15 @@ from typing import Any
 
 import torch
 
-_FOLDER = Path(__file__).resolve().parent
-PATH = _FOLDER / "_C.abi3.so"
-_REBUILD = (
-    "Rebuild it from its source tree: "
-    "pip install --no-build-isolation --force-reinstall --no-deps ."
-)
+from torchmask._library.loading import PACKAGE, load
 
-
-def _load() -> dict[str, Any]:
-    record = _FOLDER / "_build_info.json"
-    if not (PATH.exists() and record.exists()):
-        raise ImportError(
-            f"torchmask in {_FOLDER} has not been built. If that is a source tree, run "
-            "`make build` in it, or leave it so that Python finds the installed package."
-        )
-    info = json.loads(record.read_text())
-    if not torch.__version__.startswith(f"{info['torch']}."):
-        raise ImportError(
-            f"torchmask was built for torch {info['torch']}, "
-            f"but torch {torch.__version__} is installed. {_REBUILD}"
-        )
-    try:
-        torch.ops.load_library(str(PATH))
-    except OSError as error:
-        raise ImportError(
-            f"torchmask does not load under torch {torch.__version__}. {_REBUILD}"
-        ) from error
-    return info
-
-
-BUILD_INFO = _load()
+BUILD_INFO, PATH = load()
 ops: Any = torch.ops.torchmask
 
 
 def _warn(message: str) -> None:
     """Raises a warning of the C++ shim at the first caller outside torch and torchmask."""
-    inside = tuple(f"{folder}{os.sep}" for folder in (_FOLDER, Path(torch.__file__).parent))
+    inside = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, Path(torch.__file__).parent))
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     level = next((n for n, name in enumerate(frames, 1) if not name.startswith(inside)), 1)
     warnings.warn(message, UserWarning, stacklevel=level)
@@ -99,6 +70,6 @@ def has_kernels(tensor: torch.Tensor) -> bool:
 def source_digest() -> str:
     """Changes with any of the native or Python sources."""
     digest = hashlib.sha256(BUILD_INFO["sources"].encode())
-    for source in sorted(_FOLDER.rglob("*.py")):
+    for source in sorted(PACKAGE.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
