@@ -2,26 +2,38 @@
 PYTHON ?= python3
 VENV := .venv
 PY := $(VENV)/bin/python
-PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+# The workers fill the cores, so none of them spins while it waits or starts a pool of compilers.
+WORKERS := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build demo test test-cuda sweep lint bench check-install compile_commands.json clean
+.PHONY: build demo check test test-cpu test-cuda sweep lint bench check-install compile_commands.json clean
 
 build: $(VENV)/build.installed $(VENV)/editable
 	$(PY) setup.py --quiet build_ext --inplace
 
-demo: build
+demo: export TORCHMASK_CUDA ?= if-gpu
+demo:
+	@$(MAKE) --no-print-directory build
 	$(PY) examples/demo.py
 
-test: build lint
-	$(PY) $(PYTEST) -m "not cuda" $(PYTEST_ARGS)
-	@$(MAKE) --no-print-directory test-cuda
+QUICK_TESTS := test/ops test/package/test_layout.py test/compile/test_checks.py \
+	test/compile/test_verify.py test/compile/test_python_on_counts.py test/compile/test_fixed_shapes.py
+check: build $(VENV)/test.installed
+	$(PY) -m tools.lint --python
+	$(WORKERS) $(PY) $(PYTEST) -m "not cuda and not slow" --hypothesis-profile=brief $(QUICK_TESTS) $(PYTEST_ARGS)
+
+test: $(VENV)/test.installed
+	@$(PY) -m tools.phases build lint+test-cpu test-cuda
+
+test-cpu: build $(VENV)/test.installed
+	$(WORKERS) $(PY) $(PYTEST) -m "not cuda" $(PYTEST_ARGS)
 
 test-cuda: build $(VENV)/test.installed
-	$(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
+	$(WORKERS) $(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
 
 # Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
-SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs
+SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-tests
 .PHONY: $(SWEEPS)
 sweep: $(SWEEPS)
 $(SWEEPS): build $(VENV)/test.installed
@@ -38,6 +50,9 @@ sweep-inductor:
 sweep-programs:
 	$(PY) test/helpers/programs.py --count 5000 $(SWEEP_ARGS)
 
+sweep-tests:
+	TORCHMASK_TEST_IN_FULL=1 $(PY) -m tools.phases test-cpu test-cuda
+
 lint: $(VENV)/test.installed
 	$(PY) -m tools.lint
 
@@ -45,13 +60,13 @@ bench: build $(VENV)/test.installed $(VENV)/bench.installed
 	$(PY) -m bench $(BENCH_ARGS)
 
 check-install: $(VENV)/test.installed
-	$(PY) -m tools.check_install $(if $(TORCH),--torch $(TORCH))
+	$(PY) -m tools.check_install $(if $(TORCH),--torch $(TORCH)) $(if $(THEN),--then $(THEN))
 
 compile_commands.json: $(VENV)/build.installed
 	$(PY) -m tools.lint --compile-commands
 
 clean:
-	rm -rf build dist *.egg-info $(VENV)/editable compile_commands.json torchmask/*.so torchmask/_build_info.json
+	rm -rf build dist *.egg-info $(VENV)/editable compile_commands.json torchmask/*.so torchmask/_build_info.json torchmask/_shim_sources.zip
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

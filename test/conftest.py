@@ -1,5 +1,6 @@
 """Makes every test repeatable, and offers each one the devices that this machine has."""
 
+import gc
 import importlib.util
 import os
 import random
@@ -8,6 +9,7 @@ import sys
 import pytest
 import torch
 import without_hypothesis
+from thinning import IN_FULL
 
 if not importlib.util.find_spec("hypothesis"):  # as on an offline machine with a GPU
     without_hypothesis.install()
@@ -15,7 +17,9 @@ if not importlib.util.find_spec("hypothesis"):  # as on an offline machine with 
 from hypothesis import HealthCheck, settings
 
 # A graph that came from the cache would not reach the code under test.
-os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
+# The cache of kernels stays on, since it goes by their source.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+gc.set_threshold(100_000)  # tracing makes so many objects that collecting takes a fifth
 
 ON_STAND_IN = "TORCHMASK_STAND_IN" in os.environ
 if ON_STAND_IN:
@@ -32,8 +36,8 @@ settings.register_profile(
 )
 # For a longer search: pytest --hypothesis-profile=thorough
 settings.register_profile("thorough", settings.get_profile("repeatable"), max_examples=1000)
-settings.register_profile("emulated", settings.get_profile("repeatable"), max_examples=30)
-settings.load_profile("emulated" if ON_STAND_IN else "repeatable")
+settings.register_profile("brief", settings.get_profile("repeatable"), max_examples=30)
+settings.load_profile("brief" if ON_STAND_IN and not IN_FULL else "repeatable")
 
 
 def pytest_runtest_setup(item):

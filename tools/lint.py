@@ -2,21 +2,16 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torch.utils.cpp_extension import include_paths
-
 from tools import toolchain
 from tools.toolchain import ROOT
 
-RUNTIME = (
-    "device.cpp",
-    "streams.cpp",
-)  # of the stand-in, which defines what CUDA's headers declare
+# Of the stand-in, which defines what CUDA's headers declare.
+RUNTIME = ("device.cpp", "streams.cpp")
 
 
 def native_files(*suffixes: str) -> list[Path]:
@@ -28,8 +23,7 @@ def compile_command(source: Path) -> list[str]:
     if source.suffix == ".c":
         return ["cc", *toolchain.C_FLAGS, "-Icsrc", "-DTORCHMASK_WITH_CUDA"]
     if source.suffix == ".cpp" and source.parts[:2] != ("test", "cuda"):
-        headers = [f"-isystem{folder}" for folder in include_paths()]
-        return ["c++", "-std=c++20", *toolchain.CXX_FLAGS, *headers]
+        return toolchain.shim_compiler()
     if source.name in RUNTIME and (nvcc := toolchain.find_nvcc()):
         return ["c++", "-std=c++17", "-Wall", "-Wextra", *nvcc.include_flags()]
     # CUDA is read as the host C++ that the emulator makes of it, which needs no toolkit.
@@ -61,22 +55,28 @@ def passes(command: list[str]) -> bool:
     return done.returncode == 0
 
 
+def native_checks() -> list[list[str]]:
+    included = set(toolchain.sources("*.cpp")) - {toolchain.SHIM}
+    units = [each for each in write_compile_commands() if each not in included]
+    units.sort(key=lambda unit: unit.suffix != ".cpp")  # the slowest first
+    formatted = map(str, native_files(".c", ".h", ".cpp", ".cu", ".cuh"))
+    return [
+        *(["clang-tidy", "--quiet", str(unit)] for unit in units),
+        ["clang-format", "--dry-run", "--Werror", *formatted],
+    ]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile-commands", action="store_true")
+    parser.add_argument("--python", action="store_true", help="runs only ruff and mypy")
     arguments = parser.parse_args()
-    sources = write_compile_commands()
     if arguments.compile_commands:
+        write_compile_commands()
         return 0
-    formatted = map(str, native_files(".c", ".h", ".cpp", ".cu", ".cuh"))
-    commands = [
-        ["ruff", "check", "."],
-        ["ruff", "format", "--check", "."],
-        ["mypy"],
-        ["clang-format", "--dry-run", "--Werror", *formatted],
-        *(["clang-tidy", "--quiet", str(source)] for source in sources),
-    ]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    commands = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]
+    commands += [] if arguments.python else native_checks()
+    with ThreadPoolExecutor(toolchain.jobs()) as pool:
         failures = list(pool.map(passes, commands)).count(False)
     print(f"lint: {failures} of {len(commands)} checks failed")
     return 1 if failures else 0

@@ -87,6 +87,7 @@ as_in_a_new_process()
 
 def test_the_compile_caches_notice_an_upgrade(tmp_path, monkeypatch):
     shutil.copytree(Path(torchmask.__file__).parent, tmp_path / "torchmask")
-    monkeypatch.delenv("TORCHINDUCTOR_FORCE_DISABLE_CACHES")
+    monkeypatch.delenv("TORCHINDUCTOR_FX_GRAPH_CACHE")
+    monkeypatch.delenv("TORCHINDUCTOR_AUTOGRAD_CACHE")
     done = python("-c", UPGRADE, cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     assert done.stdout.splitlines() == ["0 0", "1 1", "0 0", "0 0"], done.stderr

@@ -49,6 +49,7 @@ def test_it_is_static_and_agrees_with_eager_code(body):
 
 
 @pytest.mark.parametrize("index", [0, 15, 16])
+@pytest.mark.slow
 def test_under_inductor_too(index):
     assert assert_like_eager(STATIC_BY_DEFAULT[index], backend="inductor")
 

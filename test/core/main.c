@@ -1,8 +1,10 @@
 // Usage: harness ascending|descending|shuffled [SUITE...]
+// With HARNESS_SHARES_CASES set, each scenario runs under only one of the three schedules.
 #include "harness.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { SHORT_LENGTHS = 70, LONGEST_LOG2 = 18, RANDOM_SHAPES = 1100 };
@@ -87,6 +89,7 @@ static bool is_affordable(const scenario *given, int64_t number) {
 }
 
 static void run_scenarios(const suite *of) {
+  const bool shares_all = getenv("HARNESS_SHARES_CASES") != NULL;
   const int64_t boundaries = (SHORT_LENGTHS + 3 * (LONGEST_LOG2 - 6)) * LENGTH(WIDTHS);
   for (int64_t number = 0; number < boundaries + RANDOM_SHAPES; number++) {
     start_case(of, number);
@@ -97,7 +100,8 @@ static void run_scenarios(const suite *of) {
       given.shape = one_in(3) ? deep_shape() : random_shape();
       given.plain = one_in(5);
     }
-    if (number >= boundaries || is_affordable(&given, number)) {
+    const bool is_own = !shares_all || number % LENGTH(SCHEDULES) == call_schedule;
+    if (is_own && (number >= boundaries || is_affordable(&given, number))) {
       of->each(&given);
       end_case();
     }

@@ -2,16 +2,21 @@
 
 import os
 import platform
+import re
 
 import native
 import pytest
 import torch
 from support import python
+from thinning import IN_FULL
 
 import torchmask
+from tools.toolchain import ROOT
 
 KERNEL_TOPICS = ["selection", "blend", "bool", "reduce", "normalize", "layouts", "masks"]
 KERNEL_TOPICS += ["statistics", "samples"]
+SETS = re.findall(r"tm_kernel_set tm_(.+);", (ROOT / "csrc/cpu/isa/sets.h").read_text())[0]
+SETS = SETS.split(", tm_")
 
 
 @pytest.mark.skipif("TORCHMASK_CPU" in os.environ, reason="a kernel set is forced")
@@ -25,19 +30,19 @@ def test_the_default_is_the_best_that_the_cpu_runs():
         pytest.skip("torch itself uses no vector instructions here")
 
 
-def test_every_other_set_that_runs_here_passes_too():
+@pytest.mark.parametrize("name", SETS)
+def test_every_other_set_that_runs_here_passes_too(name):
+    if name not in set(native.kernel_sets()) - {torchmask.kernel_set()}:
+        pytest.skip("it is this process's own, or test_core.py emulates it")
     code = """
 import os, sys, pytest, torchmask
 assert torchmask.kernel_set() == os.environ["TORCHMASK_CPU"]
 sys.exit(pytest.main(["-q", "-x", "-m", "not cuda", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
     files = [f"test/ops/test_{topic}.py" for topic in KERNEL_TOPICS]
-    others = set(native.kernel_sets()) - {torchmask.kernel_set()}
-    if not others:
-        pytest.skip("this process tests the only one")
-    for name in others:
-        done = python("-c", code, *files, TORCHMASK_CPU=name)
-        assert done.returncode == 0, done.stdout + done.stderr
+    options = [] if IN_FULL else ["--hypothesis-profile=brief"]
+    done = python("-c", code, *files, *options, TORCHMASK_CPU=name)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_an_unknown_name_is_an_error():

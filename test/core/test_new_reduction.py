@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import native
 import pytest
+from thinning import IN_FULL
 
 from tools.toolchain import ROOT
 
@@ -115,10 +116,12 @@ def test_a_variance_runs_on_the_cpu_and_the_emulator(tree):
     c = ["gcc", "-std=c11", "-Og", *native.FLAGS]
     harness = [f"test/core/{name}.c" for name in ("main", "fixture", "chance", "numbers")]
     shared = compile_in(tree, c, [*native.core_sources(), *harness])
-    emulated = [path.relative_to(tree) for path in (*tree.rglob("*.cu"), *tree.rglob("simt/*.cpp"))]
+    patterns = ["*.cu"] if IN_FULL else ["cuda/reduce/*.cu", "backend.cu"]
+    emulated = [path for each in (*patterns, "simt/*.cpp") for path in tree.rglob(each)]
+    linker = ["g++"] if IN_FULL else ["g++", "-no-pie", "-Wl,--unresolved-symbols=ignore-all"]
     for target in (
         compile_in(tree, c, [native.CPU_TARGET]),
         compile_in(tree, native.EMULATE, emulated),
     ):
-        done = native.run([native.link(["g++"], [*shared, *target], tree / "run")])
+        done = native.run([native.link(linker, [*shared, *target], tree / "run")])
         assert done.returncode == 0 and float(done.stdout) < 1e-5, done.stdout

@@ -2,15 +2,18 @@
 
 import platform
 import re
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import native
 import pytest
+from thinning import IN_FULL
 
 from tools import toolchain
 from tools.toolchain import ROOT
+from torchmask._library import BUILD_INFO
 
 EMULATE = [*native.EMULATE, *native.SANITIZE, "--param=asan-stack=0"]  # an assert abandons stacks
 EMULATOR = [Path("test/cuda/simt/simt.cpp"), Path("test/cuda/simt/target.cpp")]
@@ -28,7 +31,7 @@ def objects():
 @pytest.mark.parametrize("schedule", native.SCHEDULES)
 def test_kernels_under_sanitizers(objects, schedule, tmp_path):
     program = native.link(["g++", *native.SANITIZE], objects, tmp_path / "run")
-    native.assert_passes([program, schedule])
+    native.assert_passes([program, schedule], **{} if IN_FULL else {"HARNESS_SHARES_CASES": "1"})
 
 
 @pytest.mark.parametrize(
@@ -60,31 +63,34 @@ def test_emulator_notices_a_planted_fault(objects, tmp_path, name, right, wrong,
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """For each source, compiled for an H100 as setup.py does, what ptxas reports and the PTX."""
-    nvcc = toolchain.find_nvcc()
-    if nvcc is None:
-        native.unavailable("needs nvcc")
+def nvcc():
+    return toolchain.find_nvcc() or native.unavailable("needs nvcc")
+
+
+@pytest.fixture(scope="module")
+def ptx_files(nvcc):
+    """By the name of the source: what the build kept if it suits an H100, or else made for one."""
+    sources = toolchain.sources("*.cu")
+    numbers = {target.partition("_")[2] for target in BUILD_INFO["cuda_architectures"]}
+    if not IN_FULL and numbers in ({"75"}, {"80"}, {"86"}, {"89"}, {"90"}):
+        return {each.name: ROOT / toolchain.OBJECTS / each.with_suffix(".ptx") for each in sources}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-        compiler = nvcc.command()
+        command = [*nvcc.command(), "--Werror=all-warnings", "--ptx"]
+    made = native.compile_all("ptx", command, sources)
+    return {source.name: Path(path) for source, path in zip(sources, made, strict=True)}
 
-    def build(source, folder):
-        extra = ["-Xptxas=-v", "--Werror=all-warnings", "--keep", f"--keep-dir={folder}"]
-        command = [*compiler, *extra, "-c", source, "-o", folder / "unused.o"]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+def test_no_kernel_keeps_data_in_local_memory_on_an_h100(nvcc, ptx_files, tmp_path):
+    def assemble(name):
+        ptx = shutil.copy(ptx_files[name], tmp_path / f"{name}.ptx")
+        command = [nvcc.path, "-arch=sm_90", "-Xptxas=-v", "--Werror=all-warnings", "--cubin", ptx]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return done.stderr, "".join(path.read_text() for path in folder.glob("*.ptx"))
+        return done.stderr
 
-    sources = toolchain.sources("*.cu")
-    folders = [tmp_path_factory.mktemp(source.stem) for source in sources]
-    with ThreadPoolExecutor(4) as pool:
-        results = pool.map(build, sources, folders)
-        return {source.name: result for source, result in zip(sources, results, strict=True)}
-
-
-def test_no_kernel_keeps_data_in_local_memory(compiled):
-    report = "".join(report for report, _ in compiled.values())
+    with ThreadPoolExecutor(toolchain.jobs()) as pool:
+        report = "".join(pool.map(assemble, ptx_files))
     functions = re.findall(
         r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report
     )
@@ -105,14 +111,14 @@ def test_no_kernel_keeps_data_in_local_memory(compiled):
         ("normalize.cu", "std is zero"),
     ],
 )
-def test_asserts_survive_ndebug(compiled, name, message):
-    _, ptx = compiled[name]
+def test_asserts_survive_ndebug(ptx_files, name, message):
+    ptx = ptx_files[name].read_text()
     assert re.search(r"call[.\w]*\s+__assertfail", ptx)
     assert ", ".join(map(str, message.encode())) in ptx
 
 
-def test_normalize_rounds_every_step(compiled):
-    _, ptx = compiled["normalize.cu"]
+def test_normalize_rounds_every_step(ptx_files):
+    ptx = ptx_files["normalize.cu"].read_text()
     arithmetic = set(re.findall(r"\b(?:add|sub|mul|div|fma|mad|rcp)[.\w]*\.f(?:32|64)\b", ptx))
     # ptxas never fuses an instruction that names its rounding.
     assert arithmetic >= {f"{op}.rn.f{bits}" for op in ("mul", "sub", "div") for bits in (32, 64)}
@@ -120,6 +126,6 @@ def test_normalize_rounds_every_step(compiled):
     assert all(".rn." in op for op in arithmetic if op.startswith(("mul", "sub", "div")))
 
 
-def test_no_kernel_uses_atomics(compiled):
-    for name, (_, ptx) in compiled.items():
-        assert not re.search(r"\s(atom|red)\.", ptx), name
+def test_no_kernel_uses_atomics(ptx_files):
+    for name, path in ptx_files.items():
+        assert not re.search(r"\s(atom|red)\.", path.read_text()), name

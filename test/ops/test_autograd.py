@@ -235,6 +235,7 @@ def test_a_long_chain_is_freed_without_recursion():
     assert x.grad.item() == 1
 
 
+@pytest.mark.slow
 def test_compiled_autograd_traces_every_node_once_for_all_sizes():
     cases = select(without="indices bool")
     graphs = []

@@ -82,6 +82,7 @@ def test_backward_twice_and_for_some_arguments_only():
 
 @pytest.mark.parametrize("size", [None, 40])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.slow
 def test_it_compiles_once_as_one_graph(size, reduction):
     compiled = torch.compile(tm.linear_cross_entropy, fullgraph=True, dynamic=True)
     ours, theirs = (with_gradients(f, size=size, reduction=reduction) for f in (compiled, stock))

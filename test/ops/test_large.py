@@ -12,6 +12,7 @@ too_many_to_emulate = pytest.mark.hardware("2^31 elements take too long to emula
 
 
 @too_many_to_emulate
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(device):
     x = torch.zeros(PAST, dtype=torch.uint8, device=device)
     for value, position in enumerate(MARKS, start=1):
@@ -30,6 +31,7 @@ def test_more_than_2_to_the_31_elements(device):
 
 
 @too_many_to_emulate
+@pytest.mark.slow
 def test_more_than_2_to_the_31_selected(device):
     x = torch.tensor([1, 2], dtype=torch.uint8, device=device)[:, None].expand(2, PAST // 2)
     rows, count = torchmask.pack(x, torch.tensor(True, device=device).expand(x.shape))
