@@ -1,6 +1,9 @@
 // All the C++ as one translation unit, so that torch's headers are read once.
 // By this name, clang's analyzer knows to check the included files too.
 
+// Otherwise torch's headers bring in all of its operators.
+#define AT_PER_OPERATOR_HEADERS
+
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "accelerate/intercept.cpp"
 #include "accelerate/serve.cpp"

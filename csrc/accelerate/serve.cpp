@@ -8,6 +8,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
 
 namespace torchmask::accelerate {
