@@ -48,6 +48,19 @@ def test_a_rewrite_takes_no_frame_further_than_torch_compile_gets():
     torch.testing.assert_close((result, ours), (step(expected, y, *masks), expected))
 
 
+def test_a_write_that_spoils_backward_is_refused_only_by_static():
+    def step(x, m):
+        kept = x[m]
+        m.logical_not_()
+        return kept.sum() + kept.exp().sum()
+
+    x, m = torch.randn(5, requires_grad=True), torch.arange(5) < 2
+    result = torchmask.compile(step, backend="aot_eager")(x, m.clone())
+    torch.testing.assert_close(result, step(x, m.clone()))
+    with pytest.raises(RuntimeError, match=r"(?s)static=True.*backward needs is written in place"):
+        torchmask.compile(step, backend="aot_eager", static=True)(x, m)
+
+
 def test_one_refused_selection_leaves_the_others_padded():
     def step(x, m):
         loss = x[m].abs().mean()

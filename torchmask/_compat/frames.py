@@ -231,6 +231,11 @@ def is_error_of_an_operator(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchRuntimeError)
 
 
+def is_write_to_a_saved_tensor(error: BaseException) -> bool:
+    """Eager code raises this only in backward, and tracing at once."""
+    return "modified by an inplace operation" in str(error)
+
+
 def kind_of_break(message: str) -> Literal["branch", "selection", "number", "other"]:
     """Dynamo gives only its message. This chooses the advice, and decides nothing."""
     if re.search("ata-dependent (branch|jump)|guard on data-dependent|generic_jump", message):

@@ -157,6 +157,10 @@ class Trace:
             reason = "torch cannot trace this without the count of a selection"
             place = stack or first_selection or self.frame.current_stack()
             failures = [Failure(entry_at(place, reason, USE_PACK), [])]
+        elif self.has_reached_backend and frames.is_write_to_a_saved_tensor(cause):
+            reason = "a tensor that backward needs is written in place; torch's warning says which"
+            place = first_selection or self.frame.current_stack()
+            failures = [Failure(entry_at(place, reason, "Write to a clone() of it."), [])]
         of_dynamo = _describe_break(str(cause), stack or self.frame.current_stack())
         if self.backend.static and not self.backend.explains:
             if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(error):
