@@ -34,6 +34,38 @@ def test_what_cannot_be_proved_keeps_its_meaning(body):
     assert_like_eager(body)
 
 
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("reduction", ["prod(0)", "prod()", "var(0)", "softmax(0)[1:].sum()"])
+def test_an_empty_selection_gives_no_gradient_to_what_was_broadcast_over_it(reduction, static):
+    assert assert_like_eager(f"return (x[m] + w[0]).{reduction},", counts=(2, 3, 0), static=static)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y.index_select(0, i[m])",
+        "y[m].index_select(dim=0, index=i[:1])",
+        "y.index_add(0, i[m], y[m])",
+        "y.clone().index_copy_(0, i[m], y[m])",
+    ],
+)
+def test_a_negative_index_stays_an_error(body):
+    compiled = torchmask.compile(
+        eval(f"lambda y, i, m: {body}.sum()"), static=True, backend="aot_eager"
+    )
+    y, m = torch.ones(3), torch.tensor([True, True, False])
+    assert compiled(y, torch.tensor([0, 1, -1]), m) > 0
+    with pytest.raises(RuntimeError, match="an index is negative"):
+        compiled(y, torch.tensor([-1, 1, 0]), m)
+
+
+def test_sizes_that_no_count_can_satisfy_are_refused():
+    body = "d = x.index_put((m,), torch.cat([x[m], y[m]])); x[m] = x[m] * w[:2]; return d,"
+    compiled = torchmask.compile(function_of(body), static=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match=r"torchmask.compile\(static=True\)"):
+        compiled(*arguments(2, trains=True))
+
+
 def test_a_rewrite_takes_no_frame_further_than_torch_compile_gets():
     def step(x, y, m, e):
         rows = y[m]

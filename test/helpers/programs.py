@@ -227,7 +227,8 @@ def check(seed, backend="aot_eager"):
     if "largest_or_zero" in source:  # static=True asserts, and no except clause catches that
         options = {}
     options = options | {"backend": backend, "dynamic": dynamic or None}
-    poisoned = None if "topk" in source else 1  # NaNs tie, and torch leaves topk's choice open
+    # torch leaves topk's choice among NaNs open, and traces another gradient of a NaN in prod.
+    poisoned = None if re.search("topk|prod", source) else 1
     calls = [
         draw_arguments(generator, count, ROWS + dynamic * (n % 2), n == poisoned, trains)
         for n, count in enumerate([2, 3, 1, 0, "all", 4])

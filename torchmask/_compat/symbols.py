@@ -181,8 +181,11 @@ def is_guard_on_a_count(error: BaseException) -> bool:
     return isinstance(error, GuardOnDataDependentSymNode)
 
 
-def is_about_a_count(error: BaseException) -> bool:
-    """torch writes a count as u0, u1 and so on. This only chooses the wording of a refusal."""
+def is_about_a_count(error: BaseException, shape_env: Any) -> bool:
+    """torch writes a count as u0, u1 and so on, unless it was taken to be a constant. This only
+    chooses the wording of a refusal."""
+    if replacements(shape_env) and "returned an invalid gradient" in str(error):
+        return True
     return is_guard_on_a_count(error) or bool(re.search(r"\bu\d+\b", str(error)))
 
 

@@ -20,6 +20,8 @@ from torchmask._compile.notes import ASSUMED
 
 # By a part of a function's name, the first dimension from which none may be empty.
 _FIRST_NOT_EMPTY = {"interpolate": 1, "upsample": 1, "native_batch_norm": 0}
+# These refuse a negative index, but decompose into indexing, which counts it from the end.
+_INDEXED_FROM_ZERO = ("index_select", "index_add", "index_add_", "index_copy", "index_copy_")
 
 
 def _keep_alive(selection: Any) -> None:
@@ -34,6 +36,10 @@ def _check_item(tensor: Tensor, value: int) -> None:
 def _check_length(selection: Tensor, dim: int, forbidden: int, message: str) -> None:
     length = torch.scalar_tensor(selection.shape[dim], dtype=torch.int64, device=selection.device)
     check(length != forbidden, message)
+
+
+def _check_index(index: Tensor, name: str) -> None:
+    check(index >= 0, f"{name}(): an index is negative")
 
 
 def _dims_that_need_elements(node: Node) -> list[int]:
@@ -93,6 +99,9 @@ def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
         for dim in _dims_that_need_elements(node):
             message = f"{getattr(node.target, '__name__', '')}(): the mask selects nothing"
             _add_after(node, _check_length, node.args[0], dim, 0, message)
+        if name_of(node) in _INDEXED_FROM_ZERO and symbols.counts_in(tensors):
+            index = node.args[2] if len(node.args) > 2 else node.kwargs["index"]
+            _add_after(node, _check_index, index, name_of(node))
 
         is_defined, counts = domain_of(node), symbols.counts_in(operands) & set(devices)
         if is_number and is_defined and counts and not statically_known_true(is_defined(*operands)):

@@ -179,7 +179,7 @@ class Trace:
         if symbols.is_lost_count(error):
             return True
         if self.has_reached_backend:
-            return symbols.is_about_a_count(error)
+            return symbols.is_about_a_count(error, self.frame.shape_env)
         has_counts = bool(symbols.counts_in(self.frame.last_operands))
         return has_counts and frames.is_error_of_an_operator(error)
 

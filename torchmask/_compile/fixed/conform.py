@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torchmask._compat import symbols
+from torchmask._compat import joint, symbols
 from torchmask._compile.fixed.context import Context, Result, is_dynamic
-from torchmask._compile.fixed.layout import Padded
+from torchmask._compile.fixed.layout import Layout, Padded
 
 
 def conform(cx: Context, result: Result, traced: Any) -> Any:
@@ -42,6 +42,8 @@ def _with_size(cx: Context, result: Padded, dim: int, size: Any) -> Padded:
     if is_dynamic(size):
         layout = cx.layout_at(result, dim)
         cx.bind(size, layout.length)
+        if joint.is_backward(cx.node):
+            layout = _no_longer_than(cx, layout, cx.counts.translate(size))
         cx.first_layouts.setdefault(layout.length, layout)
         result, slots = result.with_layout(dim, layout), layout.slots
     elif result.layouts[dim]:
@@ -51,6 +53,21 @@ def _with_size(cx: Context, result: Padded, dim: int, size: Any) -> Padded:
     if (symbols.expression(slots) - symbols.expression(result.data.shape[dim])).expand() != 0:
         cx.refuse("has no rule for these sizes")
     return result
+
+
+def _no_longer_than(cx: Context, layout: Layout, length: Any) -> Layout:
+    """Backward may be traced for a selection that is not empty. That of prod joins a 1 to all but
+    the last element, which would make one element out of none."""
+    if (layout.length - length).expand() == 0 or cx.checks.proves(layout.length <= length):
+        return layout
+    if not (cx.checks.proves(length >= 0) and cx.checks.proves(length <= layout.length)):
+        return layout
+
+    def make() -> Layout:
+        valid = layout.valid & (layout.positions < cx.tensor(length))
+        return Layout(layout.kind, valid, length, layout.is_packed)
+
+    return cx.once(("no longer than", layout, length), make)
 
 
 def _with_strides_of(traced: Tensor, tensor: Tensor) -> Tensor:
