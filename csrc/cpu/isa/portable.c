@@ -53,11 +53,19 @@ TM_INLINE byte_lanes clear_bytes(const uint8_t *mask, int width) {
     memcpy(&bytes, mask, sizeof bytes);
     return (byte_lanes)(__builtin_convertvector(bytes, pair_lanes) == 0);
   }
-  return (byte_lanes)(width == 16 ? (lane_flags){0} - (*mask == 0) : clear_lanes(mask, width));
+  return (byte_lanes)clear_lanes(mask, width);
 }
 
 TM_INLINE void blend_step(char *out, const uint8_t *mask, const char *if_set, const char *if_clear,
                           int width, bool to_bool) {
+  if (width >= 8) { // spreading so few mask bytes over a vector costs more than it saves
+    for (int at = 0; at < VECTOR_BYTES; at += 8) {
+      const uint64_t set = 0 - (uint64_t)(mask[at / width] != 0);
+      *(tm_u64 *)(out + at) =
+          (*(const tm_u64 *)(if_set + at) & set) | (*(const tm_u64 *)(if_clear + at) & ~set);
+    }
+    return;
+  }
   const byte_lanes clear = clear_bytes(mask, width);
   byte_lanes picked = (load_bytes(if_set) & ~clear) | (load_bytes(if_clear) & clear);
   if (to_bool) {
