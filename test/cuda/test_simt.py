@@ -72,8 +72,10 @@ def ptx_files(nvcc):
     """By the name of the source: what the build kept if it suits an H100, or else made for one."""
     sources = toolchain.sources("*.cu")
     numbers = {target.partition("_")[2] for target in BUILD_INFO["cuda_architectures"]}
-    if not IN_FULL and numbers in ({"75"}, {"80"}, {"86"}, {"89"}, {"90"}):
-        return {each.name: ROOT / toolchain.OBJECTS / each.with_suffix(".ptx") for each in sources}
+    suitable = numbers & {"75", "80", "86", "89", "90"}
+    if suitable and not IN_FULL:
+        suffix = f".compute_{max(suitable)}.ptx" if len(numbers) > 1 else ".ptx"
+        return {each.name: ROOT / toolchain.OBJECTS / each.with_suffix(suffix) for each in sources}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
         command = [*nvcc.command(), "--Werror=all-warnings", "--ptx"]
