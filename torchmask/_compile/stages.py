@@ -39,9 +39,8 @@ def compile_graph(
     backend, shape_env = trace.backend, trace.frame.shape_env
     trace.has_reached_backend = True
     trace.retry_without(trace.visible_to_python)
-    if trace.visible_to_python:  # in a refused frame, which fullgraph=True may have captured
-        return compiler(module, inputs)
-    if not trace.may_rewrite:
+    # Both arise only in a refused frame, whose selections fullgraph=True may have captured.
+    if trace.visible_to_python or not trace.may_rewrite:
         return compiler(module, inputs)
 
     nodes = _nodes_in(module)
