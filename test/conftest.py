@@ -25,7 +25,7 @@ ON_STAND_IN = "TORCHMASK_STAND_IN" in os.environ
 if ON_STAND_IN:
     import without_triton  # noqa: F401
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "branching")
 
 settings.register_profile(
     "repeatable",

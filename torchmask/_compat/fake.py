@@ -30,3 +30,25 @@ def is_plain_example(value: Any) -> bool:
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def placed_like(tensor: Tensor) -> Tensor:
+    """New memory with the same strides and offset, which a decomposition may read."""
+    if isinstance(offset := tensor.storage_offset(), int) and offset == 0:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    reach = offset + 1 + sum(size * stride for size, stride in steps)
+    return tensor.new_empty(reach).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def real_tensors() -> Any:
+    """A block in which operators compute, though tracing is under way."""
+    return torch.utils._python_dispatch._disable_current_modes()

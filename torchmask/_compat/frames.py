@@ -42,11 +42,13 @@ NAMES_IN_TORCH = (
     "_dynamo.symbolic_convert.InstructionTranslator.run",
     "_dynamo.symbolic_convert.SpeculationLog.clear",
     "_dynamo.utils.run_node",
+    "_dynamo.variables.builder.VariableBuilder",
     "_subclasses.fake_tensor.DataDependentOutputException",
     "_subclasses.fake_tensor.DynamicOutputShapeException",
     "fx.experimental.symbolic_shapes.ShapeEnv._evaluate_expr",
     "fx.experimental.symbolic_shapes.ShapeEnv.evaluate_sym_node",
 )
+_SELECTING = r"aten\.(nonzero|index|masked_|_?unique|bincount|repeat_inter)|`torchmask\."
 
 
 class Site(NamedTuple):
@@ -61,9 +63,9 @@ class Frame:
     """The frame that dynamo is tracing, with whatever it inlines."""
 
     def __init__(self, translator: Any) -> None:
-        self._translator, self._output = translator, translator.output
+        self._translator, self.output = translator, translator.output
         self._speculation_log = translator.speculation_log
-        self.shape_env = self._output.shape_env
+        self.shape_env = self.output.shape_env
         code = translator.f_code
         self.site = Site(code.co_filename, code.co_firstlineno, code.co_name)
         self.must_be_one_graph = bool(translator.one_graph or translator.error_on_graph_break)
@@ -85,12 +87,12 @@ class Frame:
             self.shape_env.settings = before
 
     def current_site(self) -> Site:
-        inner = self._output.current_tx
+        inner = self.output.current_tx
         positions = getattr(inner.current_instruction, "positions", None)
         return Site(inner.f_code.co_filename, inner.lineno, tuple(positions or ()))
 
     def _translators(self) -> Iterator[Any]:
-        inner = self._output.current_tx
+        inner = self.output.current_tx
         while inner is not None:
             yield inner
             inner = getattr(inner, "parent", None)
@@ -116,13 +118,13 @@ class Frame:
 
     def graph_break(self) -> tuple[str, list[FrameSummary]] | None:
         """After a trace, why and where it ended before the end of the frame."""
-        reason = self._output.compile_subgraph_reason
+        reason = self.output.compile_subgraph_reason
         return (reason.reason, reason.user_stack) if reason.graph_break else None
 
     def trace_again(self) -> NoReturn:
         self._speculation_log.clear()  # the next trace may take another way
         # Dynamo erases the discarded graph, and a failure under vmap leaves users outside it.
-        for tracer in self._output.tracers:
+        for tracer in self.output.tracers:
             for node in tracer.graph.nodes:
                 for user in [each for each in node.users if each not in each.graph.nodes]:
                     del node.users[user]
@@ -140,8 +142,11 @@ class Steering(Protocol):
     def captures(self, node: Node) -> bool:
         """Whether to capture an operator at which torch.compile would break the graph."""
 
-    def observe(self, node: Node, operands: Any, result: Any) -> None:
-        """Is told of each node once it has been traced."""
+    def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
+        """`run` gives a node its fake value."""
+
+    def build_input(self, build: Callable[[], Any]) -> Any:
+        """`build` makes dynamo's variable for an object of the caller's."""
 
 
 class _State(threading.local):
@@ -168,7 +173,8 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
     """Patches dynamo. Traces for any backend that is not of this `kind` go on as before."""
     operator.attrgetter(*NAMES_IN_TORCH)(torch)
     translators, utils = torch._dynamo.symbolic_convert.InstructionTranslator, torch._dynamo.utils
-    trace, run_node = translators.run, utils.run_node
+    builders = torch._dynamo.variables.builder.VariableBuilder
+    trace, run_node, build = translators.run, utils.run_node, builders.__call__
     fake = torch._subclasses.fake_tensor
     needs_capture = fake.DynamicOutputShapeException, fake.DataDependentOutputException
 
@@ -204,12 +210,18 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
         try:
             _, node, *operands, _ = args
             steering.frame.last_operands = operands
-            result = run_or_capture(steering, *args, **kwargs)
-            steering.observe(node, operands, result)
-            return result
+            run = functools.partial(run_or_capture, steering, *args, **kwargs)
+            return steering.evaluate(node, operands, run)
         finally:
             steering.frame.in_operator = outer
 
+    @functools.wraps(build)
+    def steered_build(*args: Any) -> Any:
+        if _state.steering is None:
+            return build(*args)
+        return _state.steering.build_input(functools.partial(build, *args))
+
+    builders.__call__ = steered_build  # type: ignore[method-assign]
     translators.run = steered_trace  # type: ignore[assignment]
     utils.run_node = steered_node
 
@@ -236,14 +248,15 @@ def is_write_to_a_saved_tensor(error: BaseException) -> bool:
     return "modified by an inplace operation" in str(error)
 
 
-def kind_of_break(message: str) -> Literal["branch", "selection", "number", "other"]:
+def kind_of_break(message: str) -> Literal["branch", "selection", "number", "host", "other"]:
     """Dynamo gives only its message. This chooses the advice, and decides nothing."""
     if re.search("ata-dependent (branch|jump)|guard on data-dependent|generic_jump", message):
         return "branch"
     if "Dynamic shape operator" in message:
-        return "selection"
-    reads_a_number = re.search(r"Tensor\.item|Data dependent operator|\A\s*.*tolist", message)
-    return "number" if reads_a_number else "other"
+        return "selection" if re.search(_SELECTING, message) else "host"
+    if re.search(r"Tensor\.item|\A\s*.*tolist|aten\._local_scalar|specialized integer", message):
+        return "number"
+    return "host" if "Data dependent operator" in message else "other"
 
 
 def stack_of(error: BaseException) -> list[FrameSummary]:

@@ -1,13 +1,16 @@
 """Finds the `except` clauses and `with` blocks that could catch an error, by reading bytecode."""
 
+import builtins
 import contextlib
 import dis
 import inspect
+import itertools
 import os
 import sys
 import weakref
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 import torch
 
@@ -17,6 +20,9 @@ _CATCHING = {
     "JUMP_IF_NOT_EXC_MATCH",
     "POP_EXCEPT",
     "RAISE_VARARGS",
+}
+_BETWEEN_NAMES = {
+    *("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "NOP", "EXTENDED_ARG"),
 }
 # Between the user's frames stand those of modules, decorators and the compiler itself.
 _MACHINERY = (
@@ -69,6 +75,44 @@ def has_except_clause(code: CodeType, line: int | None) -> bool:
     """By line, since dynamo renumbers the instructions that it traces."""
     starts = (start for start, _, own in code.co_lines() if own == line)
     return any("except" in _kinds_at(code, start) for start in starts)
+
+
+def _caught_by(code: CodeType, start: int, scope: dict[str, Any]) -> list[Any]:
+    """The types that the clauses of one `try` name. BaseException stands for what does not show."""
+    found, value = list[Any](), None
+    for each in dis.get_instructions(code):
+        if each.offset < start or each.opname in _BETWEEN_NAMES:
+            continue
+        if each.opname == "LOAD_GLOBAL":
+            found.append(value := scope.get(each.argval, getattr(builtins, each.argval, None)))
+        elif each.opname == "LOAD_ATTR" and value is not None:
+            found[-1] = value = getattr(value, each.argval, None)
+        elif "JUMP" in each.opname and value is not None:  # to the next clause
+            start, value = each.argval, None
+        elif each.opname == "RERAISE" and found:
+            return [x if isinstance(x, (type, tuple)) else BaseException for x in found]
+        else:
+            break
+    return [BaseException]
+
+
+def would_catch(code: CodeType, line: int | None, scope: dict[str, Any], kind: type | None) -> bool:
+    """Whether an `except` clause around a line takes `kind`, which is None if it is not known."""
+    starts = (start for start, _, own in code.co_lines() if own == line)
+    found = {each for start in starts for each in _handlers_at(code, start)}
+    clauses = (each for each in found if _kind_of_handler(code, each) == "except")
+    return any(not kind or issubclass(kind, (*_caught_by(code, x, scope),)) for x in clauses)
+
+
+def may_swallow(manager: type) -> bool:
+    """Whether the `__exit__` of a context manager can return anything but None or False."""
+    code = getattr(getattr(manager, "__exit__", None), "__code__", None)
+    if code is None:
+        return True
+    listed = list(dis.get_instructions(code))
+    returned = [a for a, b in itertools.pairwise(listed) if b.opname == "RETURN_VALUE"]
+    returned += [each for each in listed if each.opname == "RETURN_CONST"]
+    return any("CONST" not in each.opname or each.argval for each in returned)
 
 
 def a_caller_may_catch() -> bool:

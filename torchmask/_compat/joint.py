@@ -20,12 +20,15 @@ from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 
+from torchmask._compat import symbols
+
 leaves = tree_leaves
 aten = torch.ops.aten
 Transform = Callable[[Graph], None]
 
 # Operators with private names that the rules have to know.
 COPY_INTO = aten.copy_.default
+ASSERT = aten._assert_async.msg
 ITEM = aten._local_scalar_dense.default
 SIZE_ASSERTS = (
     aten._assert_scalar.default,
@@ -132,6 +135,38 @@ def copy_in_forward(node: Node) -> Node:
     with value.fake_mode, enable_python_dispatcher():
         copy.meta.update(val=value.clone(), partitioner_tag="must_be_in_forward")
     return copy
+
+
+def remove_copy(node: Node) -> None:
+    """Has the readers of `node` read its first argument, or a clone if that is laid out otherwise."""
+    source: Any = node.args[0]
+    wanted, given = node.meta["val"], source.meta["val"]
+    if _placement(wanted) != _placement(given):
+        tracer = Tracer(node.graph)
+        with tracer.in_place_of(node, like=node):
+            source = tracer.node_of(with_strides_of(wanted, tracer.adopt(source).clone()))
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+
+
+def _placement(tensor: Tensor) -> list[Any]:
+    sizes = zip(tensor.shape, tensor.stride(), strict=True)
+    return [symbols.expression(step) for size, step in sizes if symbols.expression(size) != 1]
+
+
+def with_strides_of(traced: Tensor, tensor: Tensor) -> Tensor:
+    """Later views were traced for these strides."""
+    wanted = [symbols.expression(each) for each in traced.stride()]
+    if (
+        symbols.counts_in(wanted)
+        or 0 in wanted
+        or wanted == list(map(symbols.expression, tensor.stride()))
+    ):
+        return tensor
+    order = sorted(range(traced.dim()), key=lambda dim: -symbols.hint(traced.stride(dim)))
+    return (
+        tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+    )
 
 
 def tag(node: Node, name: str, value: Any) -> None:

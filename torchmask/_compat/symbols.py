@@ -1,6 +1,8 @@
 """What torch's ShapeEnv knows and assumes about sizes that depend on data. It imports sympy."""
 
 import contextlib
+import math
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,12 +16,15 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-__all__ = ["FloorDiv", "Max", "Min"]
+__all__ = ["FloorDiv", "Max", "Min", "tree_leaves"]
 
 _NO_LIMIT = 2**62  # torch bounds every size by the range of int64
+_ASSUMED = "assumed by torchmask"
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -55,6 +60,95 @@ def hint(size: Any) -> int:
     """The value of a size in the example. It adds no guard."""
     known = expression(size)
     return int(known if known.is_Integer else size.node.hint or 1)
+
+
+def stands_for(number: Any, symbol: Any) -> bool:
+    """torch writes a bool from `item()` as the condition that a symbol is 1."""
+    if isinstance(number, torch.SymBool):
+        return bool(number.node.expr == sympy.Eq(symbol, 1))
+    return isinstance(number, SYMBOLIC) and number.node.expr == symbol
+
+
+def constant_of(number: Any) -> Any:
+    """The Python number for one that has no symbol left."""
+    return number.node.pytype(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+class _OnNumbers(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)
+    trunc_to_int = staticmethod(lambda number, dtype: math.trunc(number))
+    round_to_int = staticmethod(lambda number, dtype: round(number))
+    python_mod = staticmethod(operator.mod)
+
+
+def function_of(formula: Any, symbols: list[Any]) -> Callable[..., Any]:
+    """Computes `formula` from symbolic numbers, one for each of `symbols`."""
+
+    def evaluate_formula(*numbers: Any) -> Any:
+        return sympy_interp(_OnNumbers, dict(zip(symbols, numbers, strict=True)), formula)
+
+    return evaluate_formula
+
+
+def order_of_dims(tensor: torch.Tensor) -> list[int]:
+    """From the outermost in memory to the innermost, if every symbol is large."""
+
+    def stride(dim: int) -> Any:
+        found = expression(tensor.stride(dim))
+        return found.xreplace(dict.fromkeys(found.free_symbols, sympy.Integer(1024)))
+
+    is_expanded = any(stride(dim) == 0 for dim in range(tensor.dim()))
+    return sorted(range(tensor.dim()), key=lambda dim: 0 if is_expanded else -stride(dim))
+
+
+def truth_of(number: Any) -> Any:
+    """The condition under which Python takes a symbolic number to be true."""
+    return expression(number) if isinstance(number, torch.SymBool) else sympy.Ne(expression(number), 0)
+
+
+def known_truth(shape_env: Any, condition: Any) -> bool | None:
+    found = shape_env._maybe_evaluate_static(shape_env.replace(condition))
+    return None if found is None else bool(found)
+
+
+def assume(shape_env: Any, fact: Any) -> None:
+    """Has tracing take `fact` for granted, which the fixed-shape pass then proves or asserts. One
+    that rules out the lowest values of a count, as `3 * n != 0` does, also raises its bound."""
+    fact = shape_env.replace(fact)
+    if not counts_in(fact) or not all(each.is_integer for each in fact.free_symbols):
+        return
+    if len(fact.free_symbols) == 1:
+        (count,) = fact.free_symbols
+        if (lowest := shape_env.var_to_range[count].lower).is_Integer:
+            allowed = (lowest + n for n in range(4) if fact.xreplace({count: lowest + n}) != sympy.false)
+            shape_env.guard_or_defer_runtime_assert(count >= next(allowed, lowest), _ASSUMED)
+    if known_truth(shape_env, fact) is None:
+        shape_env.guard_or_defer_runtime_assert(fact, _ASSUMED)
+
+
+def _limit(shape_env: Any, symbol: Any, bounds: Any) -> None:
+    if symbol.is_Symbol and symbol.is_integer:
+        ends = (bounds.lower, bounds.upper)
+        low, high = (int(x) if x.is_Integer and abs(x) < _NO_LIMIT else None for x in ends)
+        known = ValueRanges.unknown_int()
+        own = ValueRanges(known.lower if low is None else low, known.upper if high is None else high)
+        shape_env._update_var_to_range(symbol, own)
+
+
+def copy_range(shape_env: Any, source: Any, target: Any) -> None:
+    _limit(shape_env, target, shape_env.var_to_range[source])
+
+
+def limit_to_range_of(shape_env: Any, number: Any, choices: list[Any]) -> None:
+    first, second = (shape_env.bound_sympy(expression(each)) for each in choices)
+    _limit(shape_env, expression(number), first | second)
+
+
+def highest_value(number: Any) -> int | None:
+    if not isinstance(number, SYMBOLIC):
+        return int(number)
+    upper = number.node.shape_env.bound_sympy(number.node.expr).upper
+    return int(upper) if upper.is_Integer and upper < _NO_LIMIT else None
 
 
 def holds_from_now_on(condition: Any) -> bool:
@@ -141,7 +235,7 @@ def answering_guards(shape_env: Any, decide: Callable[[Any], Answer | None]) -> 
                 raise
             if given.is_assumption:
                 assumed = condition if given.truth else sympy.Not(condition)
-                shape_env.guard_or_defer_runtime_assert(assumed, "assumed by torchmask")
+                shape_env.guard_or_defer_runtime_assert(assumed, _ASSUMED)
             return sympy.true if given.truth else sympy.false
 
     shape_env._evaluate_expr = evaluate_or_ask

@@ -1,12 +1,13 @@
 """The one owner of the checks that a compiled graph makes on its data.
 
-Each check takes `when`, a bool tensor that says where or whether it applies.
+A check that is made on one side of a branch applies only if that side is taken.
 """
 
 import re
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchmask._compat import dynamo
@@ -27,34 +28,35 @@ class Checks:
 
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
-        self._required: dict[Tensor | None, set[Any]] = defaultdict(set)  # by `when`
+        self.sides: tuple[int, ...] = (0,)  # that the running rule is on, the outermost first
+        self._required: dict[int, set[Any]] = defaultdict(set)  # by side
         self._not_empty: set[Any] = set()  # facts that torch may assume, though they can be false
 
-    def confirm(self, fact: Any, message: str, when: Tensor | None = None) -> None:
+    def confirm(self, fact: Any, message: str) -> None:
         """Asserts `fact`, unless it is proved. Nothing else may then rest on it."""
-        if self.proves(fact, when):
+        if self.proves(fact):
             return
         holds = self._counts.evaluate(fact)
         if isinstance(holds, Tensor):
-            check(holds, message, when)
+            check(holds, message)
         elif not holds:  # it is about the sizes of inputs alone, so this is a guard
-            if when is None:
+            if len(self.sides) == 1:
                 raise Refusal(f"this always fails: {message}", "")
-            check(~when, message)
+            check(torch.zeros((), dtype=torch.bool), message)
 
-    def require(self, fact: Any, message: str, when: Tensor | None = None) -> None:
+    def require(self, fact: Any, message: str) -> None:
         """Asserts a fact without which eager code raises too. So it may prove others, but only
-        those that apply under the same `when`."""
-        self.confirm(fact, message, when)
-        self._required[when].add(fact)
+        on the same side."""
+        self.confirm(fact, message)
+        self._required[self.sides[-1]].add(fact)
 
     def allow_empty_selection(self, length: Any) -> None:
         """For a rule that is right on an empty selection, though torch's tracing rules one out."""
         self._not_empty.add(length >= 1)
 
-    def proves(self, fact: Any, when: Tensor | None = None, assumed_by_torch: bool = False) -> bool:
+    def proves(self, fact: Any, assumed_by_torch: bool = False) -> bool:
         """`assumed_by_torch` says that the fact arose in autograd, where no user code saw it."""
-        known = self._required[None] | self._required[when]
+        known = set().union(*(self._required[side] for side in self.sides))
         if assumed_by_torch:
             known |= self._not_empty
         return Knowledge(self._counts, known).implies(fact)

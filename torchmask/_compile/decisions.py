@@ -1,10 +1,12 @@
 """The one record of what a backend has decided, by site. It lasts until torch.compiler.reset()."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
 from torchmask._compat.frames import Site
+from torchmask._compile.branches.refusals import Plan
 from torchmask._compile.notes import Entry
 from torchmask._compile.report import Report
 
@@ -12,6 +14,7 @@ from torchmask._compile.report import Report
 class Verdict(Enum):
     FIXED = "it has a fixed shape"
     REFUSED = "it is left to torch.compile from now on"
+    UNCHECKED = "it is another library's operator, which may sync unseen"
     REMAINS = "it breaks the graph or needs the host, and torchmask had no choice"
 
 
@@ -23,6 +26,7 @@ class Decision(NamedTuple):
 class Decisions:
     def __init__(self) -> None:
         self._by_site: dict[Site, Decision] = {}
+        self.plans: dict[Site, Plan] = defaultdict(Plan)  # by frame
 
     def refuse(self, site: Site, cause: Entry) -> None:
         """`site` is that of a selection, or that of a whole frame."""
@@ -43,7 +47,8 @@ class Decisions:
 
     def report(self) -> Report:
         remaining = self._first_for_each_line(Verdict.REFUSED, Verdict.REMAINS)
-        return Report(not remaining, self._first_for_each_line(Verdict.FIXED), remaining)
+        fixed, unchecked = map(self._first_for_each_line, (Verdict.FIXED, Verdict.UNCHECKED))
+        return Report(not remaining, fixed, remaining, unchecked)
 
     def _first_for_each_line(self, *verdicts: Verdict) -> list[Entry]:
         first: dict[tuple[str, int], Entry] = {}

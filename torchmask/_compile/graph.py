@@ -17,7 +17,7 @@ from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Site
 from torchmask._library import has_kernels
 
-_PURE_NAMESPACES = ("aten", "prims", "torchmask")  # but for operators that are tagged as random
+_PURE_NAMESPACES = ("aten", "prims", "torchmask", "torchmask_branches")  # but for random ones
 _MASK_OPERATORS = [
     getattr(operator, name)
     for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
@@ -27,14 +27,23 @@ _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 
 
-def tag_with_site(node: Node, site: Site) -> None:
-    joint.tag(node, "torchmask", tuple(site))
+def tag_with_site(node: Node, site: Site, kind: str = "selection") -> None:
+    joint.tag(node, f"torchmask_{kind}", tuple(site))
 
 
-def site_of(node: Node) -> Site | None:
-    """Of a selection, in dynamo's graph or in the joint one."""
-    found = joint.tag_of(node, "torchmask")
+def site_of(node: Node, kind: str = "selection") -> Site | None:
+    """Of a selection or a branch, in dynamo's graph or in the joint one."""
+    found = joint.tag_of(node, f"torchmask_{kind}")
     return Site(*found) if found else None
+
+
+def tag_with_side(node: Node, side: int) -> None:
+    joint.tag(node, "torchmask_side", side)
+
+
+def side_of(node: Node) -> int:
+    """The number of the side of a branch that a node is on, or 0."""
+    return joint.tag_of(node, "torchmask_side") or 0
 
 
 def selections_in(nodes: list[Node]) -> list[Node]:

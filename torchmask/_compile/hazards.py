@@ -18,7 +18,7 @@ from torchmask._compile.graph import (
     selections_in,
     written_by,
 )
-from torchmask._compile.notes import USE_PACK, USE_STATIC, Failure, entry_at
+from torchmask._compile.notes import USE_A_BACKEND, USE_PACK, USE_STATIC, Failure, entry_at
 
 
 def _nodes_with(counts: set[Any], nodes: list[Node]) -> list[Node]:
@@ -85,7 +85,7 @@ def unpadded_selections(nodes: list[Node]) -> Iterator[Failure]:
         if new := symbols.counts_in(example_of(node)) - seen:
             seen |= new
             reason = "this backend does not get the fixed-shape pass"
-            yield Failure(entry_at(node, reason, 'Use backend="inductor" or "aot_eager".'), [])
+            yield Failure(entry_at(node, reason, USE_A_BACKEND), [])
 
 
 def unproved_equalities(nodes: list[Node], shape_env: Any) -> Iterator[Failure]:

@@ -14,6 +14,7 @@ from torchmask._compile.graph import (
     arguments_of,
     name_of,
     rows_within,
+    side_of,
     tensor_of,
     unchanged_between,
 )
@@ -142,4 +143,4 @@ def rewrite_heads(module: GraphModule, capacity: int | float | None) -> list[tup
     """Returns what it changed. The logits stay behind unread, and the next stage drops them."""
     losses = module.graph.find_nodes(op="call_function", target=functional.cross_entropy)
     reason = "the layer before this loss skips the ignored rows"
-    return [(node, reason) for node in losses if _rewrite(node, capacity)]
+    return [(node, reason) for node in losses if not side_of(node) and _rewrite(node, capacity)]

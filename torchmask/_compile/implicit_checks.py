@@ -14,8 +14,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchmask._compat import joint, symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.assumptions import domain_of
+from torchmask._compile.branches.ops import as_tensor, new_number
 from torchmask._compile.checks import check
-from torchmask._compile.graph import counts_of, dims_taken_not_to_be_one, name_of
+from torchmask._compile.graph import counts_of, dims_taken_not_to_be_one, name_of, side_of, tag_with_side
 from torchmask._compile.notes import ASSUMED
 
 # By a part of a function's name, the first dimension from which none may be empty.
@@ -29,8 +30,15 @@ def _keep_alive(selection: Any) -> None:
     check(joint.leaves(selection)[0].detach().flatten()[:0].sum() == 0, "unreachable")
 
 
-def _check_item(tensor: Tensor, value: int) -> None:
-    check(tensor == value, f"a number in a tensor must be {value}{ASSUMED}")
+def _check_item(source: Any, value: Any, device: torch.device) -> None:
+    """`value` was read from `source`, and has since been taken to equal something else."""
+    own, wanted = (
+        each if isinstance(each, Tensor) else as_tensor(each, device, torch.int64)
+        for each in (source, value)
+    )
+    is_constant = not symbols.expression(value).free_symbols
+    wording = f"be {symbols.constant_of(value)}" if is_constant else "equal another"
+    check(own == wanted, f"a number in a tensor must {wording}{ASSUMED}")
 
 
 def _check_length(selection: Tensor, dim: int, forbidden: int, message: str) -> None:
@@ -73,6 +81,7 @@ def _add_after(node: Node, function: Callable[..., None], *args: Any) -> None:
     with node.graph.inserting_after(node):
         added = node.graph.call_function(function, args)
     added.meta["stack_trace"] = node.meta.get("stack_trace")
+    tag_with_side(added, side_of(node))
 
 
 def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
@@ -81,17 +90,17 @@ def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
     for node in nodes:
         value, operands = example_of(node), [example_of(each) for each in node.args]
         tensors = [x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor)]
-        new_counts = counts_of(node) - set(devices) if tensors else set()
+        is_renamed = node.target is new_number
+        new_counts = counts_of(node) - set(devices) if tensors or is_renamed else set()
         for count in new_counts:
-            devices[count] = tensors[0].device
+            devices[count] = operands[1] if is_renamed else tensors[0].device
         is_number = isinstance(value, symbols.SYMBOLIC)
 
         # A count that was taken to equal something else may have no reader left.
         if new_counts & replaced and not is_number:
             _add_after(node, _keep_alive, node)
-        elif new_counts & replaced and not (known := symbols.expression(value)).free_symbols:
-            number = bool(known) if isinstance(value, torch.SymBool) else int(known)
-            _add_after(node, _check_item, node.args[0], number)
+        elif new_counts & replaced:
+            _add_after(node, _check_item, node.args[0], node, devices[new_counts.pop()])
 
         for selection, dim in dims_taken_not_to_be_one(node):
             message = f"the selection given to {name_of(node)}() must not have 1 element{ASSUMED}"

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from torchmask._compat import dynamo, fake
 from torchmask._compat.dynamo import example_of
-from torchmask._compile.notes import Failure, entry_at
+from torchmask._compile.notes import STATIC_REFUSAL, Failure, entry_at
 
 
 class _Span(NamedTuple):
@@ -67,7 +67,7 @@ class WrittenInputs:
             earlier.append(span)
         return found
 
-    def guarding(self, compiled: Callable[..., Any], static: bool) -> Callable[..., Any]:
+    def guarding(self, compiled: Callable[..., Any], static: bool, has_branches: bool) -> Callable[..., Any]:
         """`compiled`, but a call whose inputs overlap in another way runs the graph eagerly."""
         if not self._written or len(self._examples) < 2:
             return compiled
@@ -83,6 +83,11 @@ class WrittenInputs:
             expected = overlaps if expected is None else expected
             if overlaps == expected:
                 return compiled(*inputs)
+            if has_branches:  # in eager mode, a side that is not taken could do harm
+                raise RuntimeError(
+                    f"{STATIC_REFUSAL} an input that is written shares memory with another, as it "
+                    "did not when this graph was compiled. clone() one of them."
+                )
             if static:
                 message = "torchmask: this call is not static, since inputs that it writes overlap"
                 warnings.warn(message, stacklevel=2)

@@ -24,6 +24,7 @@ from torchmask._compile.graph import (
     is_writable,
     name_of,
     same_value,
+    side_of,
     tensor_of,
     unchanged_between,
 )
@@ -234,6 +235,8 @@ def rewrite(module: GraphModule, pads: bool, keeps_selections: bool) -> list[tup
         name, before, operands = name_of(node), node.target, node.all_input_nodes
         if pads and (counts_of(node) or after_a_selection.intersection(operands)):
             after_a_selection.add(node)
+        if side_of(node):  # our operators would check a count there even if it is not taken
+            continue
         if node.target is operator.setitem:
             writes_to_a_selection = pads and _has_counts(operands[:2])
             if not (writes_to_a_selection or (keeps_selections and _has_counts(operands))):

@@ -9,16 +9,17 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchmask._compat import aot, joint, symbols
 from torchmask._compile import hazards, recompute
+from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
-from torchmask._compile.graph import is_foreign, masks_in, site_of
+from torchmask._compile.graph import counts_of, is_foreign, masks_in, side_of, site_of
 from torchmask._compile.head import rewrite_heads
 from torchmask._compile.implicit_checks import add_implicit_checks
-from torchmask._compile.notes import Failure, entry_at
+from torchmask._compile.notes import USE_WHERE, Entry, Failure, Refusal, entry_at
 from torchmask._compile.overlap import WrittenInputs
 from torchmask._compile.rewrite import rewrite
 from torchmask._compile.trace import Trace
-from torchmask._compile.unused_results import gate_gradients
+from torchmask._compile.gradients import gate_gradients
 from torchmask._library import source_digest
 
 Compiler = Callable[..., Any]
@@ -39,12 +40,14 @@ def compile_graph(
     backend, shape_env = trace.backend, trace.frame.shape_env
     trace.has_reached_backend = True
     trace.retry_without(trace.visible_to_python)
+    trace.unchecked += _unchecked_in(_nodes_in(module))
     # Both arise only in a refused frame, whose selections fullgraph=True may have captured.
     if trace.visible_to_python or not trace.may_rewrite:
         return compiler(module, inputs)
 
     nodes = _nodes_in(module)
-    has_masks = any(map(masks_in, nodes)) or symbols.has_counts(shape_env)
+    has_branches = _screen_branches(trace, module)
+    has_masks = has_branches or any(map(masks_in, nodes)) or symbols.has_counts(shape_env)
     recompute.save_masks(nodes)
     recompute.save_across_selections(nodes)
     if trace.captured and trace.frame.graph_break():
@@ -66,7 +69,24 @@ def compile_graph(
     for each in _graphs_in(module):
         each.recompile()
     with trace.capturing(), _keeping_impure_calls_apart(nodes):
-        return written_inputs.guarding(compiler(module, inputs), backend.static)
+        return written_inputs.guarding(compiler(module, inputs), backend.static, has_branches)
+
+
+def _unchecked_in(nodes: list[Node]) -> list[Entry]:
+    reason = "{} is another library's operator, and torchmask cannot see whether it syncs"
+    return [entry_at(x, reason.format(x.target)) for x in nodes if is_foreign(x.target)]
+
+
+def _screen_branches(trace: Trace, module: GraphModule) -> bool:
+    """Returns whether the graph has any."""
+    if trace.branches is None:
+        return False
+    if trace.branches.paths.open:  # only `explain` gets this far
+        trace.fail_at_graph_break([each.sides[0].taken for each in trace.branches.paths.open])
+    if any(map(side_of, module.graph.output_node().all_input_nodes)):
+        raise Refusal("a value gets out of one side of a branch in an unknown way", USE_WHERE)
+    trace.branches.keep_aliases(trace.branches.merging.aliases.sites_to_blame(module.graph))
+    return bool(trace.branches.paths.merged)
 
 
 def _rewrite_early(trace: Trace, module: GraphModule) -> None:
@@ -105,6 +125,13 @@ def _keeping_impure_calls_apart(nodes: list[Node]) -> Any:
     return aot.without_merging_equal_calls() if is_repeated else contextlib.nullcontext()
 
 
+def _messages_of(trace: Trace, nodes: list[Node]) -> list[tuple[Any, set[Any], str]]:
+    checks = trace.branches.paths.checks if trace.branches else []
+    on_counts = [(fact, message) for _, fact, message in checks if fact is not None]
+    sites = {x: site_of(node) for node in reversed(nodes * bool(on_counts)) for x in counts_of(node)}
+    return [(x, {sites.get(each) for each in symbols.counts_in(x)}, text) for x, text in on_counts]
+
+
 def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compiler:
     backend, had_selections = trace.backend, symbols.has_counts(trace.frame.shape_env)
     options = Options(
@@ -112,12 +139,21 @@ def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compi
         capacity=backend.capacity,
         assumed_by_dynamo=symbols.assumptions(trace.frame.shape_env),
         generates_code=backend.then == "inductor",
+        messages=_messages_of(trace, nodes),
     )
 
     def fix_shapes(graph: Graph) -> None:
-        trace.fixed += pad(graph, options, trace.retry_without)
-        if had_selections:
-            gate_gradients(graph)
+        graph.eliminate_dead_code()
+        if sides := Sides(graph):
+            sides.assign()
+        trace.fixed += pad(graph, options, sides, trace.retry_without)
+        if sides:
+            trace.retry_without(sides.failures())
+            trace.fixed += sides.draws()
+            sides.gate_operands()
+        gate_gradients(graph, sides, by_results=had_selections or bool(sides))
+        if sides:
+            sides.remove_marks()
         recompute.note_saved_readers(graph)
 
     if backend.then == "aot_eager" or backend.explains:
@@ -127,6 +163,7 @@ def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compi
         options,
         had_selections,
         list(filter(None, map(site_of, nodes))),
+        list(map(side_of, nodes)),
         trace.is_frame_refused,
         source_digest(),
     )

@@ -1,10 +1,10 @@
 """One trace of one frame.
 
-It captures every selection that has not been refused. If a later stage reports a failure, the
-selections to blame are refused and the frame is traced again. A refused selection is a graph break,
-exactly as under torch.compile. Where there is none to blame, the whole frame is refused: it is then
-traced as torch.compile would, with nothing captured and nothing assumed. If the backend fails even
-then, the early rewrites are refused too, since torch.compile may get by without them.
+It captures every selection, and under static=True every branch, that has not been refused. If a
+later stage reports a failure, the sites to blame are refused and the frame is traced again. A refused
+site is a graph break, exactly as under torch.compile. Where there is none to blame, the whole frame
+is refused: it is then traced as torch.compile would, with nothing captured and nothing assumed. If the
+backend fails even then, the early rewrites are refused too, since torch.compile may get by without.
 """
 
 import contextlib
@@ -16,27 +16,14 @@ from torch.fx import Node
 
 from torchmask._compat import frames, joint, symbols
 from torchmask._compat.frames import Frame, Site
-from torchmask._compile import assumptions
+from torchmask._compile import assumptions, causes
+from torchmask._compile.branches.director import Director
 from torchmask._compile.decisions import Verdict
 from torchmask._compile.graph import counts_of, site_of, tag_with_site
-from torchmask._compile.notes import (
-    STATIC_REFUSAL,
-    USE_PACK,
-    USE_STATIC,
-    USE_WHERE,
-    Entry,
-    Failure,
-    entry_at,
-)
+from torchmask._compile.notes import DRAWS_DIFFER, STATIC_REFUSAL, USE_STATIC, Entry, Failure, Refusal, entry_at
 
 if TYPE_CHECKING:
     from torchmask._compile import Backend
-
-_BREAKS = {
-    "branch": ("Python branches on data", USE_WHERE),
-    "selection": ("the graph breaks at this selection", USE_PACK),
-    "number": ("a number is read from a tensor", "Keep it as a 0-dim tensor, or pass static=True."),
-}
 
 
 class _TraceAgain(Exception):
@@ -54,8 +41,13 @@ class Trace:
         self.captured: dict[Node, Site] = {}
         self.visible_to_python: list[Failure] = []
         self.fixed: list[Entry] = []
+        self.unchecked: list[Entry] = []
         self._remaining: list[Entry] = []
         self._failures: list[Failure] = []
+        self.branches: Director | None = None
+        if backend.static and not self.is_frame_refused:
+            plan = self.decisions.plans[frame.site]
+            self.branches = Director(frame, plan, self.decisions.is_refused, backend.pads)
 
     # While dynamo traces
 
@@ -69,7 +61,12 @@ class Trace:
             if not frames.is_restart(error):
                 self._recover_from(error)
             raise
+        self.decisions.note(Verdict.FIXED, (x for x in self.fixed if x.reason == DRAWS_DIFFER))
+        if self.branches:
+            self.branches.logs.issue()
+            self.decisions.note(Verdict.FIXED, self.branches.entries())
         self.decisions.note(Verdict.FIXED, self.fixed)
+        self.decisions.note(Verdict.UNCHECKED, self.unchecked)
         self.decisions.note(Verdict.REMAINS, self._remaining)
         if ending := self.frame.graph_break():
             self._note_break(*ending)
@@ -82,6 +79,8 @@ class Trace:
             return
         if backend.static:
             yield frames.capturing_scalars()
+        if self.branches:
+            yield self.branches.interpreter.directing()
         if backend.pads and (backend.static or not self.frame.must_be_one_graph):
             yield symbols.answering_guards(shape_env, self._decide_guard)
 
@@ -94,7 +93,15 @@ class Trace:
         self.captured[node] = site
         return True
 
-    def observe(self, node: Node, operands: Any, result: Any) -> None:
+    def build_input(self, build: Callable[[], Any]) -> Any:
+        return self.branches.interpreter.build_input(build) if self.branches else build()
+
+    def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
+        result = self.branches.evaluate(node, operands, run) if self.branches else run()
+        self._observe(node, operands, result)
+        return result
+
+    def _observe(self, node: Node, operands: Any, result: Any) -> None:
         if not symbols.has_counts(self.frame.shape_env):
             return
         given, counts = map(symbols.original_counts_in, (operands, [operands, result]))
@@ -123,7 +130,9 @@ class Trace:
     def _decide_guard(self, condition: Any) -> symbols.Answer | None:
         if not self._is_in_python:
             return assumptions.for_an_operator(condition)
-        return assumptions.that_counts_are_equal(condition) if self.backend.static else None
+        # On a side, Python may still hold a count from outside it.
+        may_assume = self.branches and not self.branches.is_on_a_side
+        return assumptions.that_counts_are_equal(condition) if may_assume else None
 
     # While the backend runs
 
@@ -132,6 +141,10 @@ class Trace:
         if self.is_frame_refused:
             return contextlib.nullcontext()
         return self.frame.capturing(self.captures_scalars)
+
+    def fail_at_graph_break(self, blamed: list[Node]) -> None:
+        message, stack = self.frame.graph_break() or ("", [])
+        self.retry_without([Failure(causes.of_a_break(message, stack, static=True), blamed)])
 
     def retry_without(self, failures: Iterable[Failure]) -> None:
         """Ends this trace if there is a failure. In a refused frame it only notes them, since what
@@ -147,33 +160,35 @@ class Trace:
 
     def _recover_from(self, error: Exception) -> None:
         """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
-        cause = frames.cause_of(error)
-        if frames.turn_off_if_misfit(cause):
+        cause, static = frames.cause_of(error), self.backend.static
+        if frames.turn_off_if_misfit(cause) or (self.branches and self.branches.learns_from(cause)):
             self.frame.trace_again()
-        first_selection = next(iter(self.captured), None)
-        failures = self._failures
         stack = frames.stack_of(error) or frames.stack_of(cause)
-        if self._is_about_a_count(cause):
-            reason = "torch cannot trace this without the count of a selection"
-            place = stack or first_selection or self.frame.current_stack()
-            failures = [Failure(entry_at(place, reason, USE_PACK), [])]
-        elif self.has_reached_backend and frames.is_write_to_a_saved_tensor(cause):
-            reason = "a tensor that backward needs is written in place; torch's warning says which"
-            place = first_selection or self.frame.current_stack()
-            failures = [Failure(entry_at(place, reason, "Write to a clone() of it."), [])]
-        of_dynamo = _describe_break(str(cause), stack or self.frame.current_stack())
-        if self.backend.static and not self.backend.explains:
-            if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(error):
-                entries = [each.entry for each in failures] or [of_dynamo]
-                frames.refuse("\n".join([STATIC_REFUSAL, *map(str, entries)]))
+        known = self._known_cause(cause, stack)
+        failures = [Failure(known, [])] if known else self._failures
+        of_dynamo = causes.of_a_break(str(cause), stack or self.frame.current_stack(), static)
+        if static and not self.backend.explains:
+            if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(cause):
+                entries = dict.fromkeys(str(each.entry) for each in failures) or [str(of_dynamo)]
+                frames.refuse("\n".join([STATIC_REFUSAL, *entries]))
         elif self.is_frame_refused and self.fixed:
             self.decisions.refuse(self._site_of_rewrites, of_dynamo)
             self.frame.trace_again()
-        elif self.is_frame_refused or not (self.captured or self.has_reached_backend):
+        elif self.is_frame_refused or not (self._own_sites() or self.has_reached_backend):
             self._note_break(str(cause), stack)
         else:
             self._refuse_sites(failures or [Failure(of_dynamo, [])])
             self.frame.trace_again()
+
+    def _known_cause(self, error: BaseException, stack: list[FrameSummary]) -> Entry | None:
+        fallback = next(iter(self.captured), None) or self.frame.current_stack()
+        if isinstance(error, Refusal):
+            return entry_at(error.place or fallback, error.reason, error.advice)
+        if self._is_about_a_count(error):
+            return causes.of_a_missing_count(stack or fallback)
+        if self.has_reached_backend and frames.is_write_to_a_saved_tensor(error):
+            return causes.of_a_write(fallback)
+        return None
 
     def _is_about_a_count(self, error: BaseException) -> bool:
         if symbols.is_lost_count(error):
@@ -183,26 +198,27 @@ class Trace:
         has_counts = bool(symbols.counts_in(self.frame.last_operands))
         return has_counts and frames.is_error_of_an_operator(error)
 
+    def _own_sites(self) -> set[Site]:
+        """Where this trace has gone on, and that of torch.compile would have ended."""
+        return {*self.captured.values(), *(self.branches.sites if self.branches else ())}
+
     def _refuse_sites(self, failures: list[Failure]) -> None:
-        captured = set(self.captured.values())
+        own = self._own_sites()
         blamed = {
             site: entry
             for entry, nodes in reversed(failures)
-            for site in captured.intersection(map(site_of, nodes))
+            for kind in ("selection", "branch")
+            for site in own.intersection(site_of(each, kind) for each in nodes)
         }
         if not blamed:
-            blamed = dict.fromkeys(captured or [self.frame.site], failures[0].entry)
+            unfinished = self.branches.unfinished_sites() if self.branches else None
+            blamed = dict.fromkeys(unfinished or own or [self.frame.site], failures[0].entry)
         for site, entry in blamed.items():
             self.decisions.refuse(site, entry)
         self.decisions.note(Verdict.REMAINS, (each.entry for each in failures))
 
     def _note_break(self, message: str, stack: list[FrameSummary]) -> None:
-        """The break at a refused selection says less than the reason for the refusal."""
+        """The break at a refused site says less than the reason for the refusal."""
         if not (stack and self.decisions.is_refused_line(stack[-1].filename, stack[-1].lineno)):
-            self.decisions.note(Verdict.REMAINS, [_describe_break(message, stack)])
-
-
-def _describe_break(message: str, stack: list[FrameSummary]) -> Entry:
-    first_line = message.strip().partition("\n")[0]
-    other = f"dynamo cannot trace this: {first_line[:120]}", "Move it out of the compiled function."
-    return entry_at(stack, *_BREAKS.get(frames.kind_of_break(message), other))
+            entry = causes.of_a_break(message, stack, self.backend.static)
+            self.decisions.note(Verdict.REMAINS, [entry])

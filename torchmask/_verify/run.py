@@ -151,14 +151,21 @@ class _MeasuringPrecision(TorchFunctionMode):
         return result
 
 
-def _gradients(values: Values, leaves: dict[str, Tensor]) -> Values:
-    roots = [x for x in values.values() if isinstance(x, Tensor) and x.grad_fn is not None]
-    if not (roots and leaves):
+def _gradients(values: Values, before: Values, leaves: dict[str, Tensor]) -> Values:
+    """After a branch, a value may be a leaf or need no gradient in eager code alone."""
+    named = {
+        name: x.to_dense()
+        for name, x in values.items()
+        if isinstance(x, Tensor) and x.requires_grad and (x.grad_fn or x is not before.get(name))
+    }
+    if not (named and leaves):
         return {}
     # Each element has its own weight, so that two that change places are noticed.
-    roots = [x.to_dense() for x in roots]
-    weights = [torch.linspace(1, 2, x.numel()).view(x.shape).to(x) for x in roots]
-    weights = [each * (1 + index / 8) for index, each in enumerate(weights)]
+    roots, ranks = list(named.values()), {name: rank for rank, name in enumerate(values)}
+    weights = [
+        torch.linspace(1, 2, x.numel()).view(x.shape).to(x) * (1 + ranks[name] % 16 / 8)
+        for name, x in named.items()
+    ]
     found = torch.autograd.grad(roots, list(leaves.values()), weights, allow_unused=True)
     return {f"the gradient of {name}": each for name, each in zip(leaves, found, strict=True)}
 
@@ -170,7 +177,7 @@ def observe(
     measures_precision: bool = False,
 ) -> Outcome:
     call, leaves = _copy(call, in_float64)
-    outcome = Outcome()
+    outcome, before = Outcome(), _state_of(call)
     mode = _MeasuringPrecision(outcome) if measures_precision else contextlib.nullcontext()
     with _restoring_random_state() as has_drawn:
         try:
@@ -182,7 +189,7 @@ def observe(
         except Exception as error:
             outcome.error = error
         try:
-            outcome.of_weighted_sum = _gradients(outcome.values, leaves)
+            outcome.of_weighted_sum = _gradients(outcome.values, before, leaves)
         except Exception as error:
             has_run_backward = "through the graph a second time" in str(error)
             outcome.error_in_backward = None if has_run_backward else error

@@ -9,14 +9,16 @@ import sympy
 from torch.fx import Node
 
 from torchmask._compat import symbols
+from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed.context import Claim, Context
 from torchmask._compile.fixed.counts import Counts
 from torchmask._compile.fixed.groups import counts_at
+from torchmask._compile.fixed.proofs import Knowledge
 from torchmask._compile.graph import site_of
 from torchmask._compile.notes import entry_at
 
 
-def open_claims(cx: Context, shape_env: Any, nodes: list[Node]) -> Iterator[Claim]:
+def open_claims(cx: Context, shape_env: Any, nodes: list[Node], sides: Sides) -> Iterator[Claim]:
     """Each is tested only when it is asked for, so an assert on an earlier one may prove it."""
     counts, claims = cx.counts, list(cx.claims)
     of_dynamo = {symbols.current(shape_env, each) for each in cx.options.assumed_by_dynamo}
@@ -26,10 +28,27 @@ def open_claims(cx: Context, shape_env: Any, nodes: list[Node]) -> Iterator[Clai
         if own and own <= set(counts.meanings):  # otherwise it is about code that is not padded
             fact = counts.translate(traced)
             node = counts.last_origin(fact) or next(x for x in nodes if own & counts_at(x))
-            claims.append(Claim(fact, node, assumed_by_torch=traced not in of_dynamo))
-    for claim in sorted(set(claims), key=lambda each: (each.node, str(each.fact))):
+            side = sides.innermost(cx.sides_of_counts[each] for each in own)
+            claims.append(Claim(fact, node, side, assumed_by_torch=traced not in of_dynamo))
+    for claim in sorted(set(claims), key=lambda each: (each.node, each.side, str(each.fact))):
+        cx.checks.sides = sides.chain(claim.side)
         if not cx.checks.proves(claim.fact, assumed_by_torch=claim.assumed_by_torch):
             yield claim
+
+
+def users_message(fact: Any, cx: Context, shape_env: Any) -> str | None:
+    """If tracing took `fact` from a check of the user's. An equality has replaced its symbols, so
+    it is known by its selections."""
+    counts = cx.counts
+    sites = {site_of(counts.origins[x]) for x in fact.free_symbols if x in counts.origins}
+    for checked, its_sites, message in cx.options.messages:
+        if isinstance(checked, sympy.Eq) == isinstance(fact, sympy.Eq) and its_sites == sites:
+            now = symbols.current(shape_env, checked)
+            if not symbols.counts_in(now) <= set(counts.meanings):
+                continue
+            if now == sympy.true or Knowledge(counts, {counts.translate(now)}).implies(fact):
+                return message
+    return None
 
 
 def _name_of(selection: Node) -> str:

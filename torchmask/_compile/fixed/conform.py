@@ -27,7 +27,8 @@ def conform(cx: Context, result: Result, traced: Any) -> Any:
     for dim, size in enumerate(traced.shape):
         result = _with_size(cx, result, dim, _size_to_return(size) if is_returned else size)
     data = result.data.to(traced.dtype)
-    return Padded(data if any(result.layouts) else _with_strides_of(traced, data), result.layouts)
+    data = data if any(result.layouts) else joint.with_strides_of(traced, data)
+    return Padded(data, result.layouts)
 
 
 def _size_to_return(size: Any) -> Any:
@@ -44,7 +45,7 @@ def _with_size(cx: Context, result: Padded, dim: int, size: Any) -> Padded:
         cx.bind(size, layout.length)
         if joint.is_backward(cx.node):
             layout = _no_longer_than(cx, layout, cx.counts.translate(size))
-        cx.first_layouts.setdefault(layout.length, layout)
+        cx.once(("first layout", layout.length), lambda: layout)
         result, slots = result.with_layout(dim, layout), layout.slots
     elif result.layouts[dim]:
         cx.sized_by_assumption.add(cx.node)
@@ -68,18 +69,3 @@ def _no_longer_than(cx: Context, layout: Layout, length: Any) -> Layout:
         return Layout(layout.kind, valid, length, layout.is_packed)
 
     return cx.once(("no longer than", layout, length), make)
-
-
-def _with_strides_of(traced: Tensor, tensor: Tensor) -> Tensor:
-    """Later views were traced for these strides."""
-    wanted = [symbols.expression(each) for each in traced.stride()]
-    if (
-        symbols.counts_in(wanted)
-        or 0 in wanted
-        or wanted == list(map(symbols.expression, tensor.stride()))
-    ):
-        return tensor
-    order = sorted(range(traced.dim()), key=lambda dim: -symbols.hint(traced.stride(dim)))
-    return (
-        tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-    )

@@ -48,6 +48,7 @@ class Options:
     capacity: int | float | None
     assumed_by_dynamo: list[Any]  # the facts under which the user's own code was traced
     generates_code: bool
+    messages: list[tuple[Any, set[Any], str]]  # of the user's checks: the fact, and its sites
 
 
 class Claim(NamedTuple):
@@ -55,6 +56,7 @@ class Claim(NamedTuple):
 
     fact: Any
     node: Node
+    side: int  # of a branch. The fact need hold only if that is taken.
     assumed_by_torch: bool = False  # in autograd or a decomposition, after the user's code had run
 
 
@@ -84,8 +86,12 @@ class Context:
         self.checks = Checks(self.counts)
         self.claims: list[Claim] = []
         self.sized_by_assumption: set[Node] = set()  # fixed in shape only because tracing said so
-        self.first_layouts: dict[Any, Layout] = {}  # by length
-        self._made: dict[Hashable, Any] = {}
+        self.sides_of_counts: dict[Any, int] = {}  # by the ShapeEnv's symbols
+        self._made: dict[tuple[int, Hashable], Any] = {}  # by side
+
+    @property
+    def side(self) -> int:
+        return self.checks.sides[-1]
 
     @property
     def op(self) -> Any:
@@ -118,12 +124,17 @@ class Context:
         return joint.written_as(self.node)
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+        """What was made on one side of a branch may be wrong outside it."""
+        if not self.has_made(key):
+            self._made[self.side, key] = make()
+        return self._made_earlier(key)  # type: ignore[no-any-return]
+
+    def _made_earlier(self, key: Hashable, sides: Sequence[int] | None = None) -> Any:
+        keys = ((side, key) for side in (self.checks.sides if sides is None else sides))
+        return next((self._made[each] for each in keys if each in self._made), None)
 
     def has_made(self, key: Hashable) -> bool:
-        return key in self._made
+        return any((side, key) in self._made for side in self.checks.sides)
 
     # Numbers
 
@@ -149,17 +160,18 @@ class Context:
         elif called in (self.name().strip("_"), "getitem", "setitem"):
             self.checks.require(fact, message)
         else:  # a step of another function, which in eager code may take another way
-            self.claims.append(Claim(fact, self.node))
+            self.claims.append(Claim(fact, self.node, self.side))
 
     def claim_equal(self, a: Any, b: Any) -> None:
         if sympy.expand(a - b) != 0:
-            self.claims.append(Claim(sympy.Eq(a, b), self.node, joint.is_backward(self.node)))
+            claim = Claim(sympy.Eq(a, b), self.node, self.side, joint.is_backward(self.node))
+            self.claims.append(claim)
 
     def bind(self, traced: Any, formula: Any) -> None:
         """Says what a size or number of the result is."""
         symbol = symbols.expression(traced)
         if symbol.is_Symbol and is_dynamic(traced) and symbol not in self.counts.meanings:
-            self.counts.meanings[symbol] = formula
+            self.counts.meanings[symbol], self.sides_of_counts[symbol] = formula, self.side
         else:
             self.claim_equal(formula, self.counts.translate(traced))
 
@@ -177,16 +189,15 @@ class Context:
         size = x.data.shape[dim]
         return x.layouts[dim] or self.packed(symbols.expression(size), size)
 
-    def new_layout(self, traced: Any) -> Layout | None:
+    def new_layout(self, traced: Any, from_outside: bool = False) -> Layout | None:
         """For a dimension that a rule makes from its size alone, and then fills by position. Any
         layout of that length is right, and one in use saves a move. None for a fixed size."""
         if not is_dynamic(traced):
             return None
         length = self.counts.translate(traced)
-        in_use = [
-            *(x for each in self.operands for x in each.layouts),
-            self.first_layouts.get(length),
-        ]
+        in_use = [] if from_outside else [x for each in self.operands for x in each.layouts]
+        sides = self.checks.sides[:-1] if from_outside else None
+        in_use.append(self._made_earlier(("first layout", length), sides))
         if found := next((each for each in in_use if each and each.length == length), None):
             return found
         most = Knowledge(self.counts, set()).most(length)
@@ -196,8 +207,10 @@ class Context:
             length, max(int(most), 1) if most.is_Integer else self.counts.evaluate(most)
         )
 
-    def new_shape(self, traced: Sequence[Any]) -> tuple[list[Any], list[Layout | None]]:
-        layouts = [self.new_layout(size) for size in traced]
+    def new_shape(
+        self, traced: Sequence[Any], from_outside: bool = False
+    ) -> tuple[list[Any], list[Layout | None]]:
+        layouts = [self.new_layout(size, from_outside) for size in traced]
         pairs = zip(layouts, traced, strict=True)
         return [layout.slots if layout else self.number(size) for layout, size in pairs], layouts
 

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchmask._compat import symbols
+from torchmask._compile.branches.ops import ENTER, RESIZE
 from torchmask._compile.fixed.rules import is_source
 from torchmask._compile.graph import is_foreign
 
@@ -40,7 +41,7 @@ def find_groups(graph: Graph) -> list[Group]:
         # A count that was taken to equal a constant no longer shows in the traced values.
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
         links = [*counts_at(node), *(each for each in numbers if each in parents)]
-        if links or is_source(node):
+        if links or is_source(node) or node.target is RESIZE:
             members.append(node)
             own = root(node)
             for link in links:
@@ -69,4 +70,6 @@ def first_equal_nodes(graph: Graph) -> dict[Node, Node]:
     for node in graph.nodes:
         formula = f"{node.target}{map_arg((node.args, node.kwargs), first.__getitem__)!r}"
         first[node] = by_formula.setdefault(formula, node) if _is_pure(node) else node
+        if node.target is ENTER:
+            first[node] = first[node.all_input_nodes[0]]
     return first

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from torchmask._compat import joint
+from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed import cost, rules
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.groups import Group, counts_at, find_groups
@@ -19,14 +20,13 @@ _TOO_COSTLY = (
 
 
 def pad(
-    graph: Graph, options: Options, retry_without: Callable[[Iterable[Failure]], None]
+    graph: Graph, options: Options, sides: Sides, retry_without: Callable[[Iterable[Failure]], None]
 ) -> list[Entry]:
     """Returns what it padded. If `retry_without` returns, the failed groups stay as they are."""
-    graph.eliminate_dead_code()
     retry_without(_selections_in_subgraphs(graph))
     groups = find_groups(graph)
     while groups:
-        walk = Walk(graph, groups, options)
+        walk = Walk(graph, groups, options, sides)
         walk.run()
         if not options.static and options.capacity is None:
             _fail_costly_groups(walk)

@@ -10,6 +10,8 @@ from torchmask._compat import symbols
 from torchmask._compile.fixed.counts import Counts
 
 _MOST_TRIALS = 500
+_DIVISIONS = ("FloorDiv", "CleanDiv", "IntTrueDiv", "FloatTrueDiv")
+_ROUNDINGS = ("ToFloat", "TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt", "Identity")
 _PIECEWISE_LINEAR = (Relational, sympy.Add, sympy.Mul, symbols.Min, symbols.Max, symbols.FloorDiv)
 
 
@@ -55,14 +57,45 @@ class Knowledge:
 
     def most(self, length: Any) -> Any:
         """An upper bound of `length` as a formula in the sizes of inputs, or None."""
-        counts = self._counts
-        own = length.free_symbols & set(counts.values)
-        terms = sympy.Add.make_args(sympy.expand(length))
-        grows = length.is_polynomial(*own) and all(x.is_nonnegative or x.is_number for x in terms)
-        if grows and own <= set(counts.most):
-            return length.xreplace({each: symbols.expression(counts.most[each]) for each in own})
-        bound = symbols.value_range(length, self._ranges)[1]
-        return bound if bound.is_Integer else None
+        highest = symbols.value_range(length, self._ranges)[1]
+        return highest if highest.is_Integer else self._end(length, is_upper=True)
+
+    def _end(self, formula: Any, is_upper: bool) -> Any:
+        """One end of a formula's range, for sizes that are symbols and so fit no numeric range."""
+        counts, name, args = self._counts, type(formula).__name__, formula.args
+        if formula.is_number:
+            return sympy.ceiling(formula) if is_upper else sympy.floor(formula)
+        if formula in counts.values:
+            most = counts.most.get(formula)
+            return None if most is None else symbols.expression(most if is_upper else 0)
+        if formula.is_Symbol:
+            return formula
+        if formula.is_Mul and formula.could_extract_minus_sign():
+            other = self._end(-formula, not is_upper)
+            return None if other is None else -other
+        if name in ("Mod", "PythonMod"):
+            return self._end(args[1], is_upper) if is_upper and args[1].is_positive else None
+        ends = [self._end(each, is_upper) for each in args]
+        if name == ("Min" if is_upper else "Max") and (known := [x for x in ends if x is not None]):
+            return formula.func(*known)
+        if None in ends:
+            return None
+        if name in ("Add", "Min", "Max"):
+            return formula.func(*ends)
+        # The rest grow with their operands, unless one can be negative.
+        lows = [self._end(each, is_upper=False) for each in args]
+        if not all(each is not None and each.is_nonnegative for each in lows):
+            is_product = formula.is_Mul and is_upper and None not in lows
+            reach = (symbols.Max(high, -low) for low, high in zip(lows, ends, strict=True))
+            return sympy.Mul(*reach) if is_product else None
+        if name == "Mul" or (name in ("Pow", "PowByNatural") and args[1].is_Integer):
+            return formula.func(*ends)
+        if name in _DIVISIONS and lows[1].is_positive:
+            quotient = symbols.FloorDiv(ends[0], lows[1]) + (name not in _DIVISIONS[:2])
+            return quotient if is_upper else sympy.Integer(0)
+        if name == "OpaqueUnaryFn_sqrt":
+            return ends[0] if is_upper else sympy.Integer(0)
+        return ends[0] if name in _ROUNDINGS else None
 
     def _is_implied_by_the_size_of_a_mask(self, fact: Any) -> bool:
         """For a size that is itself a symbol, which a range cannot hold."""

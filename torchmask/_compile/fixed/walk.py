@@ -14,12 +14,14 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchmask._compat import joint, symbols
+from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed import bools, rules
-from torchmask._compile.fixed.claims import in_words, open_claims
+from torchmask._compile.fixed.claims import in_words, open_claims, users_message
 from torchmask._compile.fixed.conform import conform
 from torchmask._compile.fixed.context import Context, Options, is_dynamic
 from torchmask._compile.fixed.groups import Group, first_equal_nodes
 from torchmask._compile.fixed.layout import Padded
+from torchmask._compile.graph import side_of, tag_with_side
 from torchmask._compile.notes import ASSUMED, USE_PACK, USE_STATIC, Entry, Refusal, entry_at
 
 _NUMBERS = (*symbols.SYMBOLIC, int, float)
@@ -50,7 +52,8 @@ def _device_of(node: Node) -> torch.device:
 
 
 class Walk:
-    def __init__(self, graph: Graph, groups: list[Group], options: Options) -> None:
+    def __init__(self, graph: Graph, groups: list[Group], options: Options, sides: Sides) -> None:
+        self._sides = sides
         self.added: dict[Group, list[Node]] = {group: [] for group in groups}
         self.failures: dict[Group, Entry] = {}
         self._graph, self._original = graph, list(graph.nodes)
@@ -69,7 +72,7 @@ class Walk:
             if _may_inherit_a_size(node, cx.sized_by_assumption):
                 cx.sized_by_assumption.add(node)
             if node in self._group_of and not self._has_failed(node):
-                with self._tracing_for(node, before=node):
+                with self._tracing_for(node, before=node, side=side_of(node)):
                     self._values[node] = self._replace(node)
         self._settle_claims()
 
@@ -82,9 +85,10 @@ class Walk:
         return self._group_of[node] in self.failures
 
     @contextlib.contextmanager
-    def _tracing_for(self, node: Node, before: Node) -> Iterator[None]:
+    def _tracing_for(self, node: Node, before: Node, side: int) -> Iterator[None]:
         """The block's tensor code joins the graph, and an error in it fails the group of `node`."""
         self._cx.node, self._cx.device, last = node, _device_of(node), before.prev
+        self._cx.checks.sides = self._sides.chain(side)
         try:
             with self._tracer.in_place_of(before, like=node):
                 yield
@@ -95,6 +99,8 @@ class Walk:
             self.fail(node, f"the rule for {self._cx.name()} failed: {problem}", USE_PACK)
         while (last := last.next) is not before:
             self.added[self._group_of[node]].append(last)
+            if self._sides:
+                tag_with_side(last, side)
 
     def _replace(self, node: Node) -> Any:
         traced = node.meta.get("val")
@@ -131,8 +137,8 @@ class Walk:
 
     def _settle_claims(self) -> None:
         """One that is not proved fails its group, or with static=True becomes an assert."""
-        cx = self._cx
-        for fact, node, _ in open_claims(cx, self._tracer.shape_env, list(self._group_of)):
+        cx, shape_env = self._cx, self._tracer.shape_env
+        for fact, node, side, _ in open_claims(cx, shape_env, list(self._group_of), self._sides):
             if self._has_failed(node):
                 continue
             wording = in_words(fact, cx.counts)
@@ -140,8 +146,8 @@ class Walk:
                 self.fail(node, f"to be padded, {wording}", USE_STATIC)
                 continue
             origin = cx.counts.last_origin(fact) or node  # early, so that forward has the assert
-            with self._tracing_for(origin, before=origin.next):
-                cx.checks.require(fact, wording + ASSUMED)
+            with self._tracing_for(origin, before=origin.next, side=side):
+                cx.checks.require(fact, users_message(fact, cx, shape_env) or wording + ASSUMED)
 
     def commit(self) -> None:
         old = [node for node in self._original if node in self._group_of and node.op != "output"]

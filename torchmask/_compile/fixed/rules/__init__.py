@@ -6,9 +6,11 @@ import torch
 from torch.fx import Node
 
 from torchmask._compat import joint, symbols
+from torchmask._compile.branches.ops import ENTER, RESIZE
 from torchmask._compile.fixed.context import RULES, Context, Options, Result, Rule, is_dynamic
 from torchmask._compile.fixed.layout import Padded
 from torchmask._compile.fixed.rules import (  # noqa: F401  (they fill the table)
+    branches,
     contractions,
     indexing,
     pointwise,
@@ -28,6 +30,7 @@ _SOURCES = {
     "_mask_indices_dynamic",
 }
 _INDEXING = {"index", "index_put", "_unsafe_index", "_unsafe_index_put"}
+_TAKE_NO_SLOTS = [RULES[each] for each in (torch.ops.aten.cat, ENTER, RESIZE)]
 
 
 def _name(op: Any) -> str:
@@ -82,7 +85,7 @@ def rule_for(cx: Context) -> Rule:
         found = pointwise.pointwise
     # The rules read slot 0 in place of one that does not exist.
     has_no_slots = any(symbols.expression(each.data.numel()) == 0 for each in cx.operands)
-    if found and (packet is torch.ops.aten.cat or not has_no_slots):
+    if found and (found in _TAKE_NO_SLOTS or not has_no_slots):
         return found
     if not _has_only_whole_tensors(cx):
         cx.refuse(f"has no rule for {'an empty tensor' if found else 'a selection'}")

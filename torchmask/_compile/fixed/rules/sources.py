@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from torchmask._compat import joint, symbols
 from torchmask._compile.checks import check
-from torchmask._compile.fixed import bools
+from torchmask._compile.fixed import bools, bounds
 from torchmask._compile.fixed.context import Context, Result, is_dynamic, rule
 from torchmask._compile.fixed.layout import Layout, Padded
 from torchmask._compile.graph import rows_within
@@ -187,13 +187,24 @@ def _item(cx: Context, x: Padded) -> None:
         cx.refuse("has no rule for a selection")
     value = x.data.reshape(())
     value = value.double() if value.is_floating_point() else value.long()
+    source = cx.argument(0)
+    number = source.args[0] if source.target is aten.scalar_tensor.default else None
+    number = number.meta.get("val") if isinstance(number, Node) else None
+    if type(number) is type(traced) and x.data.dtype == value.dtype and is_dynamic(number):
+        cx.bind(traced, cx.counts.translate(number))  # one side's own name for a count
+        return
     if not is_dynamic(traced):
         return  # implicit_checks.py has added the assert
-    symbol = symbols.counts_in(traced).pop()
-    own = cx.once(("item", cx.first_equal_node[cx.argument(0)]), lambda: cx.new_count(value))
+
+    def make() -> Any:
+        most = None if value.is_floating_point() else bounds.most_of(cx, source)
+        return cx.new_count(value, None if most is None else cx.counts.evaluate(most))
+
+    own = cx.once(("item", cx.first_equal_node[source]), make)
     if isinstance(traced, torch.SymBool):
+        symbol = symbols.counts_in(traced).pop()
         cx.counts.meanings.setdefault(symbol, own)
-        cx.counts.most[own] = 1
+        cx.sides_of_counts.setdefault(symbol, cx.side)
     else:
         cx.bind(traced, own)
 

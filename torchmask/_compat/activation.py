@@ -1,0 +1,224 @@
+"""One running call of a function, as dynamo interprets it. It imports dynamo."""
+
+import builtins
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch._dynamo import exc, symbolic_convert
+from torch._dynamo import variables as kinds
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.variables.builder import SourcelessBuilder
+
+from torchmask._compat import handlers, variables
+from torchmask._compat.bytecode import RETURNS, YIELDS, Flow
+from torchmask._compat.variables import Variable
+
+_REGISTERS = (
+    *("instruction_pointer", "kw_names", "_comprehension_depth", "_comprehension_end_for_ips"),
+    *("stack", "block_stack", "symbolic_locals", "symbolic_globals"),
+    "active_generic_context_managers",
+)
+
+
+class Registers(NamedTuple):
+    stack: list[Variable]
+    variables: dict[str, Variable]
+    blocks: int  # before Python 3.11, the `try` blocks that are open
+    all: dict[str, Any]
+
+
+class Activation:
+    def __init__(self, translator: Any, caller: "Activation | None", flows: dict[int, Flow]) -> None:
+        self.translator, self.caller, self._flows = translator, caller, flows
+        self.depth: int = caller.depth + 1 if caller else 0
+        self.code = translator.f_code
+        self.graph = translator.output.current_tracer.graph
+        self.arguments = list(translator.symbolic_locals.values())  # the caller may still use them
+
+    def and_callers(self) -> Iterator["Activation"]:
+        own: Activation | None = self
+        while own:
+            yield own
+            own = own.caller
+
+    @property
+    def flow(self) -> Flow:
+        instructions = self.translator.instructions
+        if id(instructions) not in self._flows:
+            self._flows[id(instructions)] = Flow(instructions, self.translator.indexof)
+        return self._flows[id(instructions)]
+
+    # Instructions
+
+    @property
+    def index(self) -> int:
+        """Of the instruction that comes next."""
+        return self.translator.instruction_pointer
+
+    @property
+    def running_index(self) -> int:
+        return self.translator.indexof[self.translator.current_instruction]
+
+    @property
+    def instruction(self) -> Any:
+        return self.translator.instructions[self.index]
+
+    def arrive(self) -> None:
+        """Makes the next instruction the one that nodes and messages are attributed to."""
+        self.translator.current_instruction = self.instruction
+        self.translator.starts_line(self.instruction.starts_line or self.translator.lineno)
+
+    def go_to(self, index: int) -> None:
+        self.translator.instruction_pointer = index
+
+    def is_at_a_return(self) -> bool:
+        return self.instruction.opname in RETURNS
+
+    def feeds_a_loop(self) -> bool:
+        """Whether a `for` takes the result of the running instruction."""
+        return bool(self.instruction.opname == "GET_ITER")
+
+    def is_at_a_yield(self) -> bool:
+        return self.instruction.opname in YIELDS
+
+    def is_at_a_subscript(self) -> bool:
+        own = self.instruction
+        is_operator = sys.version_info >= (3, 14) and own.opname == "BINARY_OP" and own.arg == 26
+        return is_operator or own.opname == "BINARY_SUBSCR"
+
+    def formatted_slot(self) -> int | None:
+        """Where the stack holds the value that the next instruction formats with no conversion."""
+        own = self.instruction
+        if own.opname == "FORMAT_VALUE":
+            return {0: -1, 4: -2}.get(own.arg)
+        return {"FORMAT_SIMPLE": -1, "FORMAT_WITH_SPEC": -2}.get(own.opname)
+
+    def load_result(self) -> None:
+        """At a return, leaves its value on the stack."""
+        if self.instruction.opname == "RETURN_CONST":
+            self.translator.LOAD_CONST(self.instruction)
+
+    def return_result(self) -> None:
+        with contextlib.suppress(symbolic_convert.ReturnValueOp):
+            self.translator.RETURN_VALUE(create_instruction("RETURN_VALUE"))
+
+    # State
+
+    @property
+    def stack(self) -> list[Variable]:
+        return self.translator.stack
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        return self.translator.symbolic_locals
+
+    def is_always_needed(self, name: str) -> bool:
+        """Whether something other than an instruction of this function may read the variable."""
+        code = self.code
+        is_cell = name in (*code.co_cellvars, *code.co_freevars)
+        return is_cell or not {"locals", "vars", "super"}.isdisjoint(code.co_names)
+
+    def save(self) -> Registers:
+        own = vars(self.translator)
+        saved = {name: own[name] for name in _REGISTERS if name in own}
+        saved = {k: v.copy() if type(v) in (list, dict, set) else v for k, v in saved.items()}
+        blocks = len(saved["block_stack"]) if sys.version_info < (3, 11) else 0
+        return Registers(saved["stack"], saved["symbolic_locals"], blocks, saved)
+
+    def restore(self, registers: Registers) -> None:
+        shared = self.translator.symbolic_globals
+        for name, value in registers.all.items():
+            setattr(self.translator, name, value.copy() if type(value) in (list, dict, set) else value)
+        shared.clear()
+        shared.update(self.translator.symbolic_globals)
+        self.translator.symbolic_globals = shared
+
+    def call(self, function: Any, *args: Variable) -> Variable:
+        callee = SourcelessBuilder.create(self.translator, function)
+        return callee.call_function(self.translator, list(args), {})
+
+    def tolist(self, tensor: Variable) -> Variable:
+        return tensor.call_method(self.translator, "tolist", [], {})
+
+    def items_of(self, sequence: Variable) -> list[Variable]:
+        return list(self.call(tuple, sequence).items)
+
+    def attribute_at_the_start(self, owner: Variable, name: str) -> Variable | None:
+        """Its value before the trace set it, or None if it had none."""
+        if variables.is_a(owner, kinds.CellVariable):
+            return owner.pre_existing_contents
+        if not variables.is_a(owner, kinds.UserDefinedObjectVariable):
+            return None
+        effects = self.translator.output.side_effects
+        stored = effects.store_attr_mutations.pop(owner, None)
+        try:
+            return self.call(getattr, owner, variables.constant(name))
+        except exc.ObservedException:
+            self.forget_error()
+            return None
+        finally:
+            if stored is not None:
+                effects.store_attr_mutations[owner] = stored
+
+    # Errors
+
+    def is_handling_an_error(self) -> bool:
+        return len(self.translator.exn_vt_stack) > 0
+
+    def forget_error(self) -> None:
+        self.translator.exn_vt_stack.clear_current_exception()
+
+    def take_error(self) -> tuple[type, list[str]]:
+        """The type of the exception that is being raised, and the strings among its arguments."""
+        errors = self.translator.exn_vt_stack
+        raised = vars(errors)["_current_exception"]
+        self.forget_error()
+        while len(errors):
+            errors.pop()
+        return raised.python_type(), list(filter(None, map(variables.text_of, raised.args)))
+
+    def _global(self, name: str) -> Any:
+        return self.translator.f_globals.get(name, getattr(builtins, name, None))
+
+    def error_of(self, way: Iterator[Any]) -> tuple[type | None, list[str]]:
+        """The type that these instructions raise, if it shows, and the strings that they load."""
+        kind, texts, value = None, list[str](), None
+        for each in way:
+            if each.opname.startswith(("FORMAT_WITH", "BINARY_SUBSCR")) or (
+                each.opname == "FORMAT_VALUE" and each.arg & 4
+            ):
+                texts = texts[:-1] if isinstance(value, str) else texts  # a format, or a key
+            if each.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT"):
+                value = each.argval
+            elif each.opname == "LOAD_GLOBAL":
+                value = self._global(each.argval)
+            elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not isinstance(value, str):
+                value = getattr(value, "__dict__", {}).get(each.argval)
+            elif each.opname.startswith("LOAD_FAST") and each.argval in self.variables:
+                value = variables.text_of(self.variables[each.argval])
+            else:
+                value = None
+            is_assert = each.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")
+            if is_assert or each.argval == "_assert":
+                kind = kind or AssertionError
+            elif isinstance(value, type) and issubclass(value, BaseException):
+                kind = value
+            elif isinstance(value, str):
+                texts.append(value)
+        return kind, texts
+
+    def would_catch(self, kind: type | None) -> bool:
+        """Whether the compiled code could catch such an error from the running instruction."""
+        protocols = {"__getattr__": AttributeError, "__getitem__": IndexError}
+        if kind and issubclass(kind, (StopIteration, protocols.get(self.code.co_name, ()))):
+            return True
+        effects = self.translator.output.side_effects
+        running = [each.translator for each in self.and_callers()]
+        for context in [x for each in running for x in each.active_generic_context_managers]:
+            if generator := effects.store_attr_mutations.get(context, {}).get("gen"):
+                running.append(generator.inline_tracer)  # of contextlib.contextmanager
+            elif handlers.may_swallow(context.python_type()):
+                return True
+        return any(handlers.would_catch(x.f_code, x.lineno, x.f_globals, kind) for x in running)

@@ -1,0 +1,338 @@
+"""The Python objects of a trace at one moment: saved, put back, and merged. It imports dynamo.
+
+Every field of a variable counts as state unless it is listed as a cache. So a field that a later
+torch adds can cause a refusal, but not a wrong merge.
+"""
+
+import copy
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._dynamo import variables as kinds
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.base import (
+    AttributeMutationExisting,
+    AttributeMutationNew,
+    ValueMutationExisting,
+    ValueMutationNew,
+)
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._guards import Source
+
+from torchmask._compat.variables import Variable, is_a, unwrapped
+
+Fields = dict[str, Any]
+
+_CACHES = {
+    *("source", "source_location", "mutation_type", "dict_vt", "original_items", "annotations"),
+    *("should_reconstruct_all", "_checking_python_constant", "_looked_up_attrs", "ban_mutation"),
+    *("_subobj_from_class", "is_state_mutated", "nn_module_stack_source", "_base_methods"),
+}
+_OF_A_GENERATOR = (
+    *("stack", "symbolic_locals", "block_stack", "instruction_pointer", "generated_items"),
+    *("frame_state", "generator_exhausted", "f_code", "accept_prefix_inst"),
+)
+_EXAMPLES = ("value", "cm_obj")  # the empty object that stands for a new one
+_LEAVES = (kinds.ConstantVariable, kinds.SymNodeVariable, LazyVariableTracker)
+_PLAIN = {type(None), bool, int, str, kinds.ConstantVariable}
+_EQUAL_BY_VALUE = (
+    *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
+    *(types.MethodType, types.BuiltinMethodType),
+)
+
+
+def _is_object(value: Any) -> bool:
+    is_variable = is_a(value, kinds.VariableTracker) and not is_a(value, _LEAVES)
+    return is_variable or is_a(value, InstructionTranslatorBase)
+
+
+def _has_type(value: Any, *mutation_types: type) -> bool:
+    return isinstance(vars(value).get("mutation_type"), mutation_types)
+
+
+def is_the_callers(value: Any) -> bool:
+    """Whether the object existed before the compiled function was called."""
+    return _has_type(value, ValueMutationExisting, AttributeMutationExisting)
+
+
+def _is_mutable(value: Any) -> bool:
+    is_new = _has_type(value, ValueMutationNew, AttributeMutationNew)
+    is_running = is_a(value, (InstructionTranslatorBase, kinds.IteratorVariable))
+    return not is_a(value, kinds.TupleVariable) and (is_new or is_running or is_the_callers(value))
+
+
+def _is_iterator(value: Any) -> bool:
+    return not is_a(value, kinds.VariableTracker) and hasattr(type(value), "__length_hint__")
+
+
+def _copied(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if _is_iterator(value):  # over a dict
+        return iter(list(copy.copy(value)))
+    return value.copy() if is_a(value, (list, dict, set)) else value
+
+
+def _fields_of(owner: Any) -> Fields:
+    own = vars(owner)
+    if is_a(owner, kinds.TensorVariable):
+        return {"proxy": own["proxy"]}  # the rest follows the fake tensor
+    if is_a(owner, InstructionTranslatorBase):
+        return {name: _copied(own[name]) for name in _OF_A_GENERATOR if name in own}
+    return {name: _copied(value) for name, value in own.items() if name not in _CACHES}
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Without looking into objects."""
+    a, b = unwrapped(a), unwrapped(b)
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if _is_iterator(a):
+        return _is_same(list(copy.copy(a)), list(copy.copy(b)))
+    if is_a(a, dict):
+        return list(a) == list(b) and _is_same(list(a.values()), list(b.values()))
+    if is_a(a, (list, tuple)):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    if is_a(a, kinds.ConstantVariable):
+        return _is_same(a.value, b.value)
+    return repr(a) == repr(b) if is_a(a, (float, complex)) else is_a(a, _EQUAL_BY_VALUE) and a == b
+
+
+def _write(owner: Any, fields: Fields) -> None:
+    own = vars(owner)
+    for name, value in fields.items():
+        now = own.get(name)
+        if name in own and _is_same(now, value):
+            continue
+        if type(now) is type(value) is list:  # an iterator may share it
+            now[:] = value
+        else:
+            own[name] = _copied(value)
+
+
+class Originals:
+    """The caller's containers as they were when the trace first met them."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, tuple[Variable, Fields | None]] = {}  # None if that was missed
+        self._tracked = 0
+
+    def note(self, variable: Variable) -> None:
+        for each in (variable, vars(variable).get("_base_vt")):
+            if each is not None and _has_type(each, ValueMutationExisting):
+                if id(each) not in self.by_id:
+                    fields = None if each.mutation_type.is_modified else _fields_of(each)
+                    self.by_id[id(each)] = each, fields
+
+    def changed(self, effects: Any) -> list[Variable]:
+        tracked = list(effects.id_to_variable.values())
+        for each in tracked[self._tracked :]:
+            self.note(each)
+        self._tracked = len(tracked)
+        return [each for each, _ in self.by_id.values() if each.mutation_type.is_modified]
+
+
+class Heap:
+    """What can be reached from `roots`, and what has changed in the caller's objects."""
+
+    def __init__(self, effects: Any, originals: Originals, roots: Iterable[Any]) -> None:
+        self._originals = originals
+        self.attributes = {x: dict(own) for x, own in effects.store_attr_mutations.items()}
+        self.kinds = {x: dict(own) for x, own in vars(effects).get("attr_mutation_kinds", {}).items()}
+        self.hooks = len(effects.tensor_hooks)
+        self.objects: dict[int, tuple[Any, Fields]] = {}
+        pending = [*roots, *filter(is_the_callers, self.attributes), *originals.changed(effects)]
+        while pending:
+            if type(value := pending.pop()) in _PLAIN:
+                continue
+            value = unwrapped(value)
+            if is_a(value, (list, tuple, dict)):
+                pending += value.values() if is_a(value, dict) else value
+            elif _is_iterator(value):
+                pending += copy.copy(value)
+            elif _is_object(value) and id(value) not in self.objects:
+                if _has_type(value, ValueMutationExisting) and not value.mutation_type.is_modified:
+                    continue
+                self.objects[id(value)] = value, (fields := _fields_of(value))
+                pending += [*fields.values(), *self.attributes.get(value, {}).values()]
+
+    def fields_of(self, owner: Any) -> Fields:
+        found = self.objects.get(id(owner)) or self._originals.by_id.get(id(owner))
+        if found and found[1] is None:
+            raise Different(f"a {_name_of(owner)} of the caller's is changed")
+        return (found and found[1]) or _fields_of(owner)
+
+    def restore(self, effects: Any) -> None:
+        for owner in (*(each for each, _ in self.objects.values()), *self._originals.changed(effects)):
+            _write(owner, self.fields_of(owner))
+        effects.store_attr_mutations = {x: dict(own) for x, own in self.attributes.items()}
+        if self.kinds or hasattr(effects, "attr_mutation_kinds"):
+            effects.attr_mutation_kinds = {x: dict(own) for x, own in self.kinds.items()}
+
+    def replace_items(self, effects: Any, change: Callable[[Variable], Variable]) -> None:
+        """In lists, tuples, dicts and attributes."""
+        for owner, _ in self.objects.values():
+            tables = [effects.store_attr_mutations.get(owner)]
+            if type(owner) in (kinds.ListVariable, kinds.TupleVariable):
+                owner.items = list(map(change, owner.items))
+            elif is_a(owner, kinds.ConstDictVariable) and is_a(owner.items, dict):
+                tables.append(owner.items)
+            for table in filter(None, tables):
+                table.update({key: change(value) for key, value in table.items()})
+
+
+class Different(Exception):
+    """Says what the two sides of a branch disagree on."""
+
+
+def _name_of(variable: Any) -> str:
+    try:
+        return variable.python_type().__name__
+    except (NotImplementedError, AttributeError):
+        return "Python object"
+
+
+class Merger:
+    """Makes one heap of those of two sides. None stands for a value that a side no longer needs.
+
+    `merge_leaves` gets two variables and whether they are stored on an object of the caller's. It
+    returns None unless they are tensors or numbers.
+    """
+
+    def __init__(
+        self,
+        before: Heap,
+        heaps: tuple[Heap, Heap],
+        merge_leaves: Callable[[Any, Any, bool], Any],
+        load: Callable[[Variable, str], Variable | None],
+    ) -> None:
+        self._before, self._heaps = before, heaps
+        self._merge_leaves, self._load = merge_leaves, load
+        self._merged: dict[tuple[int, int], Any] = {}
+        self._partners: dict[int, Any] = {}
+        self._results: list[tuple[Any, Fields, Fields, Fields]] = []
+        self._is_stored = False
+        if {each.hooks for each in heaps} != {before.hooks}:
+            raise Different("one side registers a hook")
+
+    def _is_old(self, value: Any) -> bool:
+        return id(value) in self._before.objects or is_the_callers(value)
+
+    def merge_old_objects(self, of_the_caller: bool) -> None:
+        found = {key: x for heap in self._heaps for key, (x, _) in heap.objects.items()}
+        for key, owner in found.items():
+            if self._is_old(owner) and is_the_callers(owner) == of_the_caller:
+                self._is_stored = of_the_caller
+                pair = [owner if self._is_stored or key in x.objects else None for x in self._heaps]
+                self._merge_contents(owner, *pair)
+        self._is_stored = False
+
+    def commit(self, effects: Any) -> None:
+        for owner, fields, attributes, how_set in self._results:
+            _write(owner, fields)
+            if attributes:
+                effects.store_attr_mutations[owner] = attributes
+            if how_set:
+                effects.attr_mutation_kinds[owner] = how_set
+
+    def value(self, a: Any, b: Any) -> Any:
+        a, b = unwrapped(a), unwrapped(b)
+        given = [each for each in (a, b) if each is not None]
+        if not given or (len(given) == 2 and not _is_object(a) and _is_same(a, b)):
+            return b
+        if all(is_a(each, kinds.VariableTracker) for each in given):
+            key = id(a), id(b)
+            if key not in self._merged:
+                self._merge_variables(key, *(x if x is None else x.realize() for x in (a, b)))
+            return self._merged[key]
+        if len({type(each) for each in given}) == 1:
+            if _is_object(given[0]):
+                return self._merge_objects((id(a), id(b)), a, b)
+            if is_a(given[0], (list, tuple, dict)):
+                return self._merge_containers(a, b)
+        if len(given) == 1:
+            return given[0]
+        raise Different("the sides leave an object in different states")
+
+    def _merge_variables(self, key: tuple[int, int], a: Any, b: Any) -> None:
+        given = [each for each in (a, b) if each is not None]
+        if len(given) == 2 and _is_same(a, b):
+            if _is_object(a) and _is_mutable(a) and not self._is_old(a):
+                raise Different(f"both sides may change a {_name_of(a)}")
+            self._merged[key] = b
+        elif (leaf := self._merge_leaves(a, b, self._is_stored)) is not None:
+            if leaf not in given and any(x in heap.attributes for x in given for heap in self._heaps):
+                raise Different("one side gives a tensor with attributes of its own")
+            self._merged[key] = leaf
+        elif len(given) == 1 and (not _is_object(given[0]) or self._is_old(given[0])):
+            self._merged[key] = given[0]
+        elif len({type(each) for each in given}) == 1 and _is_object(given[0]):
+            self._merge_objects(key, a, b)
+        else:
+            names = [repr(x.value) if is_a(x, kinds.ConstantVariable) else _name_of(x) for x in given]
+            raise Different(f"one side gives {names[0]} and the other {names[-1]}")
+
+    def _merge_objects(self, key: tuple[int, int], a: Any, b: Any) -> Any:
+        given = [each for each in (a, b) if each is not None]
+        if a is b or (len(given) == 1 and self._is_old(given[0])):
+            return given[0]
+        if any(map(_is_mutable, given)):
+            target = given[-1]
+            is_shared = any(self._partners.setdefault(id(x), key) != key for x in given)
+            if is_shared or any(map(self._is_old, given)):
+                raise Different(f"the sides choose between two {_name_of(target)} objects")
+        else:
+            target = copy.copy(given[-1])
+        self._merged[key] = target
+        if self._merge_contents(target, a, b) and target is not given[-1]:
+            target.source = None
+            if is_a(target, kinds.lists.SizeVariable):
+                target.proxy = None
+        return target
+
+    def _merge_containers(self, a: Any, b: Any) -> Any:
+        like = a if b is None else b
+        if a is not None and b is not None:
+            if len(a) != len(b) or (is_a(a, dict) and list(a) != list(b)):
+                raise Different("the sides leave different items in a list, tuple or dict")
+        keys = list(like) if is_a(like, dict) else range(len(like))
+        merged = [self._field(key, a, b) for key in keys]
+        if is_a(like, dict):
+            return type(like)(zip(keys, merged, strict=True))
+        return like if _is_same(merged, list(like)) else type(like)(merged)
+
+    def _field(self, key: Any, a: Any, b: Any) -> Any:
+        values = [None if each is None else each[key] for each in (a, b)]
+        if a is not None and b is not None and (values[0] is None) != (values[1] is None):
+            raise Different("the sides leave an object in different states")
+        return self.value(*values)
+
+    def _merge_contents(self, target: Any, a: Any, b: Any) -> bool:
+        """Returns whether the result differs from the last of the two."""
+        pairs = list(zip((a, b), self._heaps, strict=True))
+        of_a, of_b = (None if x is None else dict(heap.fields_of(x)) for x, heap in pairs)
+        like: Any = of_a if of_b is None else of_b
+        if of_a is not None and of_b is not None:
+            is_new = a is not b and _has_type(a, AttributeMutationNew)
+            ignored = _EXAMPLES if is_new else ("proxy",) * is_a(a, kinds.lists.SizeVariable)
+            of_a |= {name: like[name] for name in ignored if name in like}
+            if set(of_a) != set(of_b):
+                raise Different("the sides leave an object in different states")
+        fields = {name: self._field(name, of_a, of_b) for name in like}
+
+        tables = [None if x is None else dict(heap.attributes.get(x, {})) for x, heap in pairs]
+        names = dict.fromkeys(name for table in tables for name in table or ())
+        for table in tables:
+            for name in names if table is not None else ():
+                if name not in table:
+                    table[name] = self._load(target, name) if a is b else None
+                    if table[name] is None:
+                        raise Different(f"only one side sets the attribute {name}")
+        attributes = {name: self._field(name, *tables) for name in names}
+        how_set = {k: v for x, heap in pairs for k, v in heap.kinds.get(x, {}).items()}
+        self._results.append((target, fields, attributes, how_set))
+        return not _is_same(fields, like)

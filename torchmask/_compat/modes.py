@@ -1,0 +1,52 @@
+"""The state of a thread that `torch.no_grad` and `torch.autocast` change."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_DEVICES = ("cpu", "cuda")
+
+# The nodes that dynamo makes for those two.
+SWITCHES = (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
+
+
+class Modes(NamedTuple):
+    has_grad: bool
+    autocasts: tuple[tuple[bool, torch.dtype], ...]
+    caches_casts: bool
+    nesting: int  # of autocast
+
+
+def current() -> Modes:
+    torch.autocast_increment_nesting()
+    casts = tuple((torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES)
+    caches = torch.is_autocast_cache_enabled()
+    return Modes(torch.is_grad_enabled(), casts, caches, torch.autocast_decrement_nesting())
+
+
+def switch(before: Modes, after: Modes) -> None:
+    """The nesting changes by the difference, since a graph may run at another depth."""
+    torch._C._set_grad_enabled(after.has_grad)
+    for device, (is_on, dtype) in zip(_DEVICES, after.autocasts, strict=True):
+        torch.set_autocast_enabled(device, is_on)
+        torch.set_autocast_dtype(device, dtype)
+    torch.set_autocast_cache_enabled(after.caches_casts)
+    for _ in range(after.nesting - before.nesting):
+        torch.autocast_increment_nesting()
+    for _ in range(before.nesting - after.nesting):
+        torch.autocast_decrement_nesting()
+
+
+def switching(before: Modes, after: Modes) -> Callable[[], None]:
+    """A function for a node to call."""
+
+    def switch_modes() -> None:
+        switch(before, after)
+
+    return switch_modes
+
+
+def keeping_version(tensor: torch.Tensor) -> Any:
+    """For a write that autograd is not told of in eager code, such as a batch norm's."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)

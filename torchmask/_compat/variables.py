@@ -1,0 +1,132 @@
+"""Dynamo's stand-ins for Python values. It imports dynamo."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from torch._dynamo import variables as kinds
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch.fx import Node
+
+Variable = Any  # a VariableTracker
+UNKNOWN: Any = object()
+ASSERT = torch._assert
+
+_SEQUENCES = (list, tuple, range, torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    """`isinstance` would build a lazy variable, and guard on it."""
+    return issubclass(type(value), kind)
+
+
+def unwrapped(value: Any) -> Any:
+    """What a lazy variable has built, if it has."""
+    return value.unwrap() if is_a(value, LazyVariableTracker) else value
+
+
+def constant(value: Any) -> Variable:
+    return kinds.ConstantVariable.create(value)
+
+
+def logger(name: str | None = None) -> Variable:
+    return kinds.misc.LoggingLoggerVariable(logging.getLogger(name))
+
+
+def tuple_of(items: list[Variable]) -> Variable:
+    return kinds.TupleVariable(items)
+
+
+def tuple_items(variable: Variable) -> list[Variable] | None:
+    return variable.items if type(variable) is kinds.TupleVariable else None
+
+
+def constant_of(variable: Variable) -> Any:
+    """A number, a string or None, or else UNKNOWN."""
+    variable = variable.realize()
+    return variable.value if is_a(variable, kinds.ConstantVariable) else UNKNOWN
+
+
+def constant_if_built(variable: Variable) -> Any:
+    return variable.value if type(variable) is kinds.ConstantVariable else UNKNOWN
+
+
+def text_of(variable: Variable) -> str | None:
+    """A string, with a field in braces for each part that is not known while tracing."""
+    variable = variable.realize()
+    if is_a(variable, kinds.StringFormatVariable):
+        return variable.format_string
+    return found if isinstance(found := constant_of(variable), str) else None
+
+
+def python_value_of(variable: Variable) -> Any:
+    variable = variable.realize()
+    return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
+
+
+def node_of(variable: Variable) -> Node | None:
+    """Of a plain tensor or a symbolic number. It builds nothing but a tensor."""
+    variable = unwrapped(variable)
+    if is_a(variable, LazyVariableTracker) and issubclass(variable.peek_type(), torch.Tensor):
+        variable = variable.realize()
+    is_traced = type(variable) in (kinds.TensorVariable, kinds.SymNodeVariable)
+    return variable.proxy.node if is_traced else None
+
+
+def number_node_of(variable: Variable) -> Node | None:
+    return variable.proxy.node if type(variable) is kinds.SymNodeVariable else None
+
+
+def is_parameter(variable: Variable) -> bool:
+    return issubclass(getattr(variable, "class_type", object), torch.nn.Parameter)
+
+
+def is_sequence(variable: Variable) -> bool:
+    try:
+        return issubclass(variable.realize().python_type(), _SEQUENCES)
+    except NotImplementedError:
+        return False
+
+
+def function_of(variable: Variable) -> Any:
+    """The plain function, builtin or class that a call of `variable` runs, or None."""
+    own = vars(variable.realize())
+    found = None if "obj" in own else own.get("fn", own.get("value", own.get("wrapper_obj")))
+    if found is None and not is_a(variable.realize(), kinds.UserDefinedObjectVariable):
+        found = getattr(type(variable.realize()), "_fn", None)
+    return found if callable(found) else None
+
+
+def method_of(variable: Variable) -> tuple[Variable, str] | None:
+    """The object and the name, if `variable` is a method that dynamo has not looked into."""
+    own = vars(variable.realize())
+    name = own.get("name", own.get("method_name", own.get("attr_to_trace")))
+    name = getattr(own.get("wrapper_obj", own.get("fn", own.get("descriptor"))), "__name__", name)
+    return (own["obj"], name) if "obj" in own and isinstance(name, str) else None
+
+
+def logger_method_of(variable: Variable) -> Any:
+    """The bound method of a logger, or None."""
+    owner, name = method_of(variable) or (None, "")
+    logger = vars(owner.realize()).get("value") if owner is not None else None
+    is_logger = isinstance(logger, (logging.Logger, logging.LoggerAdapter))
+    return getattr(logger, name, None) if is_logger else None
+
+
+@functools.cache
+def _harmless_contexts() -> tuple[type, ...]:
+    own = kinds.ctx_manager
+    modes = own.GradModeVariable, own.AutocastModeVariable
+    return (*modes, own.NullContextVariable, own.CatchWarningsCtxManagerVariable)
+
+
+def contexts_in(stack: list[Variable]) -> list[Variable]:
+    """The `with` blocks that are open."""
+    return [each.ctx for each in stack if is_a(each, kinds.WithExitFunctionVariable)]
+
+
+def can_be_left_twice(context: Variable) -> bool:
+    """Whether its state is all in Python objects, or in what modes.py restores."""
+    is_python = type(context) is kinds.ctx_manager.GenericContextWrappingVariable
+    return is_python or is_a(context, _harmless_contexts())

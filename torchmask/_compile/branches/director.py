@@ -1,0 +1,339 @@
+"""Looks at each instruction and call before dynamo does, and takes those that depend on data."""
+
+import contextlib
+import functools
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from torchmask._compat import symbols, variables
+from torchmask._compat.activation import Activation
+from torchmask._compat.dynamo import example_of
+from torchmask._compat.frames import Frame, Site
+from torchmask._compat.interpreter import Interpreter
+from torchmask._compat.variables import Variable
+from torchmask._compat.writes import WatchingWrites, memory_of
+from torchmask._compile.branches import logs
+from torchmask._compile.branches.known import Known
+from torchmask._compile.branches.loops import Loops, Turn
+from torchmask._compile.branches.outcomes import Merging
+from torchmask._compile.branches.paths import Paths
+from torchmask._compile.branches.refusals import MOST_PATHS, Plan
+from torchmask._compile.branches.sides import Recorder
+from torchmask._compile.notes import Entry, Refusal, entry_at
+
+_INDICES = (torch.int32, torch.int64)
+_MERGED = "both sides of a branch run, and their results are merged"
+
+
+def _is_zero(tensor: Tensor) -> Any:
+    return (tensor == 0).item()
+
+
+def _is_inside(index: Any, length: int) -> Any:
+    return (index >= -length) & (index < length)
+
+
+def _picks(index: Any, item: int, length: int) -> Any:
+    return (index == item) | (index == item - length)
+
+
+def _are_equal(a: Tensor, b: Tensor) -> Any:
+    return (a == b).all().item()
+
+
+def _are_close(a: Tensor, b: Tensor, *rest: Any) -> Any:
+    return torch.isclose(a, b, *rest).all().item()
+
+
+def _data_in(variable: Variable) -> Node | None:
+    """The node of a number that depends on data, or of a tensor that could be read as one."""
+    node = variables.node_of(variable)
+    value = example_of(node)
+    if isinstance(value, Tensor):
+        return node if symbols.expression(value.numel()) == 1 or symbols.counts_in(value.shape) else None
+    return node if symbols.counts_in(value) else None
+
+
+class Director:
+    def __init__(
+        self, frame: Frame, plan: Plan, is_refused: Callable[[Site], bool], pads: bool
+    ) -> None:
+        self._frame, self._plan, self._is_refused = frame, plan, is_refused
+        self.interpreter = Interpreter(frame.output, self)
+        self._recorder = Recorder(self.interpreter, frame.shape_env)
+        self.merging = Merging(self.interpreter, self._recorder, plan, pads)
+        self.paths = Paths(frame, self.interpreter, self._recorder, self.merging, plan)
+        self._known = Known()
+        self._loops = Loops(frame, self.interpreter, self._recorder, self._known)
+        self.logs = logs.Logs()
+        self._entries: list[Entry] = []
+        self.sites: set[Site] = set()  # at which it has taken over from dynamo
+        self._failed_at: Site | None = None
+        self.operand, self.add_node = self._recorder.operand, self._recorder.add_node
+        self.on_error = self.paths.on_error
+
+    def entries(self) -> list[Entry]:
+        return [
+            *self._entries,
+            *(entry_at(each.stack, _MERGED) for each in self.paths.merged.values()),
+            *(entry_at(x[0], "a check becomes an assert on the device") for x in self.paths.checks),
+            *self.logs.entries,
+        ]
+
+    def unfinished_sites(self) -> set[Site]:
+        """Those to blame for a trace that has ended early."""
+        found = {*(each.site for each in self.paths.open), self._failed_at}
+        return {each for each in found if each and not self._is_refused(each)}
+
+    def learns_from(self, error: BaseException) -> bool:
+        """Whether another trace could succeed: Python may need a merged number to be a constant."""
+        self._plan.without_numbers |= self.merging.with_numbers
+        return bool(self.merging.with_numbers)
+
+    @property
+    def is_on_a_side(self) -> bool:
+        return self._recorder.side is not self._recorder.outside
+
+    def reading_an_input(self) -> contextlib.AbstractContextManager[None]:
+        return self._recorder.working_for(self._recorder.outside, [])
+
+    # Nodes
+
+    def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
+        """Gives a node its fake value."""
+        recorder, aliases = self._recorder, self.merging.aliases
+        if node in recorder.replayed:
+            return recorder.replayed[node].get("example_value")
+        watching = WatchingWrites()
+        with watching if self.is_on_a_side or aliases.is_watching else contextlib.nullcontext():
+            result = run()
+        if watching.written:
+            self.merging.writers.add(node)
+            recorder.side.written.update(map(memory_of, watching.written))
+        if aliases.is_watching and not recorder.is_bookkeeping:
+            aliases.note_call(node, symbols.tree_leaves(operands), watching.written)
+        self._known.follow(node, result)
+        return result
+
+    # Instructions
+
+    def step(self, run: Callable[[], bool]) -> bool:
+        own = self.interpreter.activation
+        try:
+            return self.paths.step(functools.partial(self._execute, own, run), self._return)
+        except Refusal as refusal:  # dynamo is about to unwind its calls
+            refusal.place = refusal.place or self._frame.current_stack()
+            self._failed_at = self._failed_at or self._frame.current_site()
+            self.sites.add(self._failed_at)
+            raise
+
+    def _execute(self, own: Activation, run: Callable[[], bool]) -> bool:
+        self._recorder.restore_replayed()
+        name = own.instruction.opname
+        if not own.stack:
+            return run()
+        if turn := self._loops.turn_of(own.stack[-1]):
+            if not self._begin_turn(own, turn):
+                return True
+        elif "JUMP" in name and ("TRUE" in name or "FALSE" in name):
+            return self._jump(own, run)
+        elif name == "GET_ITER" and self._loops.is_selection(own.stack[-1]) and self._takes(own):
+            own.stack[-1] = self._loops.over_a_selection(own.stack[-1])
+        elif name == "UNARY_NOT" and isinstance(example_of(node := _data_in(own.stack[-1])), Tensor):
+            own.arrive()
+            own.stack[-1] = self.interpreter.variable_of(self._recorder.emit(_is_zero, node))
+            own.go_to(own.index + 1)
+            return True
+        elif own.is_at_a_subscript():
+            self._subscript(own)
+        elif (slot := own.formatted_slot()) is not None:
+            self._format(own, slot)
+        elif name == "IS_OP":
+            self._compare_identities(own)
+        return run()
+
+    def _takes(self, own: Activation) -> bool:
+        own.arrive()
+        if self._is_refused(site := self._frame.current_site()):
+            return False
+        self.sites.add(site)
+        return True
+
+    def _jump(self, own: Activation, run: Callable[[], bool]) -> bool:
+        tested, depth = own.stack[-1], len(own.stack)
+        condition = _data_in(tested)
+        if condition is None or not self._takes(own):
+            return run()
+        known = self._known.number(condition)
+        truth = self._truth_at_a_jump(own, condition) if known is None else bool(known)
+        own.stack[-1] = variables.constant(truth)
+        goes_on = run()
+        if len(own.stack) == depth and not isinstance(example_of(condition), torch.SymBool):
+            own.stack[-1] = tested  # the value of `a or b`
+        return goes_on
+
+    def _truth_at_a_jump(self, own: Activation, condition: Node) -> bool:
+        flow, index = own.flow, own.index
+        jumps_if = "TRUE" in own.instruction.opname
+        for place, truth in zip(flow.successors(index), (not jumps_if, jumps_if), strict=True):
+            way = flow.way_to_a_raise(place, index)
+            if way and self.paths.known_truth(condition) is not truth:
+                self.paths.require(condition, not truth, self.paths.message_for(*own.error_of(way)))
+                return not truth
+        self.paths.save_start()
+        return self.paths.decide(condition)
+
+    def _begin_turn(self, own: Activation, turn: Turn) -> bool:
+        """Just after the instruction that fetched a placeholder."""
+        head = own.index - 1
+        own.arrive()
+        self.paths.save_start()
+        starts = [*own.flow.successors(own.index), head]
+        is_taken = self.paths.decide(turn.condition(), starts, turn.place)
+        own.stack.pop()
+        if is_taken:
+            own.stack.append(turn.item())
+        else:
+            own.go_to(head)
+        return is_taken
+
+    def _subscript(self, own: Activation) -> None:
+        if isinstance(example_of(variables.node_of(own.stack[-2])), Tensor):
+            self._index_a_tensor(own)
+        elif (index := _data_in(own.stack[-1])) and self._takes(own):
+            self._index_a_list(own, index)
+
+    def _index_a_tensor(self, own: Activation) -> None:
+        """torch reads an index of no dimensions as a number, and in a tuple then loses track of it."""
+        items = variables.tuple_items(own.stack[-1])
+
+        def as_number(item: Variable) -> Variable:
+            value = example_of(node := variables.node_of(item))
+            if not (isinstance(value, Tensor) and value.dim() == 0 and value.dtype in _INDICES):
+                return item
+            if (known := self._known.number(node)) is not None:
+                return variables.constant(known)
+            if items is None:
+                return item
+            own.arrive()
+            return self.interpreter.variable_of(self._recorder.emit(Tensor.item, node))
+
+        numbers = list(map(as_number, own.stack[-1:] if items is None else items))
+        own.stack[-1] = numbers[0] if items is None else variables.tuple_of(numbers)
+
+    def _index_a_list(self, own: Activation, index: Node) -> None:
+        if (known := self._known.number(index)) is not None:
+            is_number = not isinstance(example_of(index), Tensor)
+            if is_number or variables.is_sequence(own.stack[-2]):
+                own.stack[-1] = variables.constant(known)
+            return
+        value = example_of(index)
+        is_real = isinstance(value, torch.SymFloat) or (isinstance(value, Tensor) and value.is_floating_point())
+        if is_real or not variables.is_sequence(own.stack[-2]):
+            return
+        self.paths.save_start()
+        emit, length = self._recorder.emit, len(own.items_of(own.stack[-2]))
+        if length > MOST_PATHS:
+            reason = f"a number from a tensor picks one of {length} items, and the limit is {MOST_PATHS}"
+            raise Refusal(reason, "Stack the items, and index that tensor.")
+        if isinstance(value, torch.SymBool):
+            index = emit(torch.sym_ite, index, 1, 0)
+        message = self.paths.message_for(IndexError, ["list index out of range"])
+        self.paths.require(emit(_is_inside, index, length), True, message)
+        picked = (x for x in range(length - 1) if self.paths.decide(emit(_picks, index, x, length)))
+        own.stack[-1] = variables.constant(next(picked, length - 1))
+
+    def _format(self, own: Activation, slot: int) -> None:
+        node = variables.node_of(own.stack[slot])
+        known = self._known.number(node)
+        if known is not None and getattr(example_of(node), "ndim", 0) == 0:
+            own.stack[slot] = variables.constant(known)
+
+    def _compare_identities(self, own: Activation) -> None:
+        if self.merging.aliases.is_watching:
+            a, b = (example_of(variables.node_of(each)) for each in own.stack[-2:])
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                self.keep_aliases(self.merging.aliases.sites_between(a, b))
+
+    def keep_aliases(self, sites: Any) -> None:
+        if not sites:
+            return
+        if sites <= self._plan.without_aliases:
+            raise Refusal("a tensor that a branch chose is written to later", "clone() it.")
+        self._plan.without_aliases |= sites
+        self._frame.trace_again()
+
+    def _return(self) -> None:
+        own = self.interpreter.activation
+        if own.caller is None:
+            self._recorder.restore_replayed()
+            self.interpreter.heap(own.stack).replace_items(self.interpreter.effects, self._as_result)
+            own.stack[-1] = self._as_result(own.stack[-1])
+            if self.paths.merged or symbols.has_counts(self._frame.shape_env):
+                self.interpreter.skip_ddps_split()
+        own.return_result()
+
+    def _as_result(self, variable: Variable) -> Variable:
+        node = variables.number_node_of(variable)
+        if node is None or not symbols.counts_in(example_of(node)):
+            return variable
+        self._entries.append(entry_at(node, "a number leaves the graph as a 0-dim tensor"))
+        return self.interpreter.variable_of(self._recorder.as_tensor(node))
+
+    # Calls
+
+    def call(self, function: Variable, args: list[Variable], kwargs: Any) -> Variable | None:
+        if issue := logs.issuer_of(function):
+            self.logs.note(issue, args, kwargs, self._frame.current_stack(), self.is_on_a_side)
+            return variables.constant(None)
+        if kwargs or self._is_refused(self._frame.current_site()):
+            return None
+        plain, (owner, name) = variables.function_of(function), variables.method_of(function) or (None, "")
+        if owner is not None and variables.node_of(owner):
+            plain, args = getattr(Tensor, name, None), [owner, *args]
+        if plain is logging.getLogger and all(map(variables.text_of, args)):
+            return variables.logger(*map(variables.constant_of, args))
+        if not args:
+            return None
+        if self.interpreter.activation.feeds_a_loop() and (loop := self._iterable(plain, args)):
+            self.sites.add(self._frame.current_site())
+            return loop
+        return self._call_that_reads(plain, args)
+
+    def _iterable(self, plain: Any, args: list[Variable]) -> Variable | None:
+        loops = self._loops
+        if plain is range and any(map(_data_in, args)):
+            return loops.over_a_range(args)
+        if plain is zip and any(map(loops.is_selection, args)):
+            return loops.over(args, lambda _, turn, *items: variables.tuple_of(list(items)))
+        if plain is Tensor.tolist and loops.is_selection(args[0]):
+            return loops.over_a_selection(args[0], as_numbers=True)
+        if plain is enumerate and loops.is_selection(args[0]):
+            first = [*args, variables.constant(0)][1]
+
+            def numbered(own: Activation, turn: int, item: Variable) -> Variable:
+                number = own.call(operator.add, first, variables.constant(turn))
+                return variables.tuple_of([number, item])
+
+            return loops.over(args[:1], numbered)
+        return None
+
+    def _call_that_reads(self, plain: Any, args: list[Variable]) -> Variable | None:
+        """Functions that would read a tensor on the host."""
+        emit, result = self._recorder.emit, self.interpreter.variable_of
+        if plain is variables.ASSERT and (condition := _data_in(args[0])):
+            texts = list(filter(None, map(variables.text_of, args[1:])))
+            self.paths.require(condition, True, self.paths.message_for(AssertionError, texts))
+            return variables.constant(None)
+        if plain in (torch.equal, Tensor.equal, torch.allclose, Tensor.allclose) and len(args) == 2:
+            nodes = [variables.node_of(each) for each in args]
+            shapes = {str(getattr(example_of(each), "shape", None)) for each in nodes}
+            if all(nodes) and len(shapes) == 1:
+                return result(emit(_are_equal if plain.__name__ == "equal" else _are_close, *nodes))
+        return None

@@ -1,0 +1,132 @@
+"""On the joint graph: makes a side that is not taken harmless, and removes the marks of sides."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from torchmask._compat import aot, joint, symbols
+from torchmask._compile.branches import harmless
+from torchmask._compile.branches.ops import ENTER, LEAVE, MARKER
+from torchmask._compile.graph import side_of, tag_with_side
+from torchmask._compile.notes import DRAWS_DIFFER, Entry, Failure, entry_at
+
+
+def _is_tensor(node: Node) -> bool:
+    return not isinstance(node.meta.get("val"), (*symbols.SYMBOLIC, int, float))
+
+
+class Sides:
+    """The sides of a joint graph, by number. 0 is the code outside all of them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._markers: dict[int, Node] = {}
+        self._chains: dict[int, tuple[int, ...]] = {0: (0,)}
+        self._escaped: dict[Node, int] = {}
+        for node in graph.find_nodes(op="call_function", target=joint.ASSERT):
+            if (message := str(node.args[1])).startswith(MARKER):
+                side, parent = map(int, message.removeprefix(MARKER).split())
+                self._markers[side] = node
+                self._chains[side] = (*self._chains[parent], side)
+
+    def __bool__(self) -> bool:
+        return bool(self._markers)
+
+    def chain(self, side: int) -> tuple[int, ...]:
+        """From the outermost to `side` itself."""
+        return self._chains[side]
+
+    def taken(self, side: int) -> Node:
+        return self._markers[side].args[0]  # type: ignore[return-value]
+
+    def marker(self, side: int) -> Node:
+        return self._markers[side]
+
+    def innermost(self, sides: Any) -> int:
+        return max(sides, key=lambda each: len(self._chains[each]), default=0)
+
+    def _around(self, sides: list[int]) -> int:
+        """The innermost side that all of these are in."""
+        levels = zip(*(self._chains[each] for each in set(sides)), strict=False)
+        return [level[0] for level in levels if len(set(level)) == 1][-1]
+
+    def assign(self) -> None:
+        """Forward nodes have their sides from dynamo's graph. In backward, a node is on the side
+        without which its gradient does not exist."""
+        gradients = set(joint.tangents_of(self._graph))
+        for node in filter(joint.is_backward, self._graph.nodes):
+            operands = list(filter(_is_tensor, node.all_input_nodes))
+            sides = [side_of(each) for each in operands if each not in gradients]
+            if incoming := [side_of(each) for each in operands if each in gradients]:
+                gradients.add(node)
+                sides.append(self._around(incoming))
+            if node.target in (ENTER, LEAVE):
+                sides = [self._chains[node.args[1]][-1 if node.target is ENTER else -2]]  # type: ignore[index]
+            tag_with_side(node, 0 if node.op == "placeholder" else self.innermost(sides))
+        self._follow_users(lambda node: joint.is_backward(node) and node not in gradients)
+
+    def _follow_users(self, has_no_side_yet: Any = lambda node: False) -> None:
+        """A node counts as on a side only if nothing outside the side reads it."""
+        for node in reversed(self._graph.nodes):
+            users = [x for x in node.users if _is_tensor(x) or x.target is joint.ITEM]
+            sides: Any = [each.args[1] if each.target is LEAVE else side_of(each) for each in users]
+            if not (sides and has_no_side_yet(node)):
+                sides.append(side_of(node) if node.op == "call_function" else 0)
+            side = self._around(sides)
+            is_forward = node.op == "call_function" and not joint.is_backward(node)
+            if side != side_of(node) and is_forward and _is_tensor(node):
+                if not harmless.is_known(node) or any(harmless.safe_operands(node)):
+                    self._escaped.setdefault(node, side_of(node))  # as an effect does, by its token
+            tag_with_side(node, side)
+
+    def _nodes_on_sides(self) -> list[Node]:
+        is_a_marker = set(self._markers.values()).__contains__
+        return [x for x in self._graph.nodes if side_of(x) and _is_tensor(x) and not is_a_marker(x)]
+
+    def failures(self) -> Iterator[Failure]:
+        self._follow_users()
+        forward = (each for each in self._nodes_on_sides() if not joint.is_backward(each))
+        unknown = {each: side_of(each) for each in forward if not harmless.is_known(each)}
+        for node, side in (unknown | self._escaped).items():
+            name = joint.called_as(node) or joint.written_as(node)
+            reason = f"{name} could fail or have an effect on a side that is not taken"
+            advice = "Move it out of the branch, and give it harmless operands with torch.where."
+            blamed = [self._markers[each] for each in self._chains[side][1:]]
+            yield Failure(entry_at(node, reason, advice), blamed)
+
+    def draws(self) -> list[Entry]:
+        seeded = torch.Tag.nondeterministic_seeded
+        nodes = self._nodes_on_sides()
+        return [entry_at(x, DRAWS_DIFFER) for x in nodes if seeded in getattr(x.target, "tags", ()) and harmless.draws(x)]
+
+    def gate_operands(self) -> None:
+        """Where its side is not taken, an assert holds, an index is 0 and a divisor is 1."""
+        tracer = joint.Tracer(self._graph)
+        for node in self._nodes_on_sides():
+            marker = self._markers[side_of(node)]
+            if node.target is joint.ASSERT and node < marker:
+                marker.append(node)
+            for position, safe in harmless.safe_operands(node):
+
+                def gated(operand: Node, node: Node = node, safe: Any = safe) -> Node:
+                    if not isinstance(operand.meta.get("val"), Tensor):
+                        return operand
+                    with tracer.in_place_of(node, like=node):
+                        taken, value = tracer.adopt(self.taken(side_of(node))), tracer.adopt(operand)
+                        return tracer.node_of(torch.where(taken, value, value.new_full((), safe)))
+
+                node.update_arg(position, map_arg(node.args[position], gated))
+
+    def remove_marks(self) -> None:
+        graph, find = self._graph, functools.partial(self._graph.find_nodes, op="call_function")
+        for side, marker in self._markers.items():
+            aot.forbid_recomputing(self.taken(side))
+            graph.erase_node(marker)
+        for node in sorted([*find(target=ENTER), *find(target=LEAVE)]):
+            joint.remove_copy(node)
+        graph.eliminate_dead_code()

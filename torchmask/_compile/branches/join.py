@@ -1,0 +1,281 @@
+"""Merges the tensors and numbers of two sides, and applies their writes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from torchmask._compat import fake, modes, symbols, variables
+from torchmask._compat.dynamo import example_of
+from torchmask._compat.frames import Site
+from torchmask._compat.heap import Different
+from torchmask._compat.interpreter import Interpreter
+from torchmask._compat.variables import Variable
+from torchmask._compat.writes import memory_of
+from torchmask._compile.branches import ops
+from torchmask._compile.branches.aliases import Aliases
+from torchmask._compile.branches.refusals import Plan
+from torchmask._compile.branches.sides import Copy, Recorder, Side, dtype_of, metadata_of
+from torchmask._compile.graph import side_of
+from torchmask._compile.notes import USE_WHERE, Place, Refusal
+
+_KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def _copies_of(side: Side) -> list[Copy]:
+    return list({id(each): each for each in side.copies.values()}.values())
+
+
+def screen(side: Side, place: Place) -> None:
+    """Refuses what a side does that its copies cannot keep inside it."""
+    for copy in _copies_of(side):
+        own, outer = example_of(copy.own), example_of(copy.outer)
+        has_flag_changed = (own.grad_fn is None) == own.requires_grad or (
+            copy.grad_fn and not own.grad_fn
+        )
+        if metadata_of(own) != copy.metadata or has_flag_changed:
+            raise Refusal(
+                "one side changes the shape, memory or requires_grad of a tensor in place",
+                "Use the form without an underscore.",
+                place,
+            )
+        if memory_of(own) in side.written and len(side.views[memory_of(outer)]) > 1:
+            raise Refusal(
+                "one side writes to a tensor, and also uses a view of it from before the branch",
+                "Take that view inside the branch.",
+                place,
+            )
+    if side.written & set(side.views):
+        raise Refusal("one side writes to a tensor inside an autograd.Function", USE_WHERE, place)
+
+
+def has_unknown_effect(node: Node, has_written: bool) -> bool:
+    """A call that gives no result is there for its effect."""
+    name = getattr(node.target, "__name__", str(node.target))
+    is_known = node.target in modes.SWITCHES or any(x in name for x in ("assert", "check", "requ"))
+    return example_of(node) is None and not (is_known or has_written or name == "setitem")
+
+
+class Join:
+    def __init__(
+        self,
+        interpreter: Interpreter,
+        recorder: Recorder,
+        aliases: Aliases,
+        plan: Plan,
+        site: Site,
+        sides: list[Side],
+        is_the_end: bool,
+    ) -> None:
+        self._interpreter, self._recorder, self._aliases = interpreter, recorder, aliases
+        self._site, self._sides, self._shape_env = site, sides, recorder.shape_env
+        self._outer: Any = sides[0].parent
+        self._may_alias = is_the_end or site not in plan.without_aliases
+        self._may_choose_numbers = site not in plan.without_numbers
+        self._merged: dict[Any, Any] = {}
+        self._sources: set[int] = set()
+        self.has_chosen_constants = False
+
+    def leaves(self, a: Variable | None, b: Variable | None, is_stored: bool) -> Variable | None:
+        """None unless they are both tensors, or both numbers."""
+        given = [(x, side) for x, side in zip((a, b), self._sides, strict=True) if x is not None]
+        values = [variables.node_of(x) or variables.constant_of(x) for x, _ in given]
+        sides = [side for _, side in given]
+        kinds = {_KINDS.get(type(x), type(x)) for x in map(example_of, values)}
+        if all(isinstance(example_of(each), Tensor) for each in values):
+            if is_stored and values[0] is not values[-1] and any(map(variables.is_parameter, (a, b))):
+                raise Different("one side stores a parameter")
+            merged = self._tensors(values, sides)
+        elif len(kinds) == 1 and kinds <= {int, float, bool}:
+            merged = self._numbers(values, sides, is_stored)
+        elif is_stored and _is_a_stored_count(values):
+            tensors = [self._as_tensor(x, side, values) for x, side in zip(values, sides, strict=True)]
+            merged = self._choose(tensors, sides)
+        else:
+            return None
+        same = (x for (x, _), value in zip(given, values, strict=True) if value is merged)
+        return next(same, None) or self._interpreter.variable_of(merged)
+
+    def _is_outer(self, value: Any) -> bool:
+        return not isinstance(value, Node) or all(side_of(value) != x.number for x in self._sides)
+
+    def _choose(self, nodes: list[Node], sides: list[Side]) -> Node:
+        taken = sides[0].taken
+        if example_of(taken).device not in (torch.device("cpu"), example_of(nodes[0]).device):
+            raise Different("the condition is on another device than a result")
+        with self._recorder.working_for(self._outer):
+            if len(nodes) == 1:
+                return self._recorder.emit(ops.leave, nodes[0], sides[0].number)
+            return self._recorder.emit(ops.choose, taken, *nodes, tuple(x.number for x in sides))
+
+    def flag(self, flag: Node | None, side: Side) -> Node:
+        """Whether `side` is taken, and `flag`, which is one of its own, is set."""
+        return side.taken if flag is None else self._choose([flag], [side])
+
+    # Tensors
+
+    def _from_outside(self, node: Node, side: Side) -> Node | None:
+        """The outer tensor that `node` is, though the side may have written to it."""
+        found = (x for x in side.copies.values() if example_of(x.own) is example_of(node))
+        return next((each.outer for each in found), None)
+
+    def _tensors(self, nodes: list[Node], sides: list[Side]) -> Node:
+        if nodes[0] is nodes[-1] and self._is_outer(nodes[0]):
+            return nodes[0]
+        own = [self._recorder.own(side, x) for x, side in zip(nodes, sides, strict=True)]
+        outer = [self._from_outside(x, side) for x, side in zip(own, sides, strict=True)]
+        if all(outer) and example_of(outer[0]) is example_of(outer[-1]):
+            return outer[0]  # type: ignore[return-value]
+        values = [example_of(each) for each in own]
+        key = tuple(map(id, values))
+        if key not in self._merged:
+            self._check_mergeable(values, sides)
+            merged = self._merged[key] = self._choose(self._with_one_shape(own, sides), sides)
+            if merged not in self._recorder.replayed:
+                self._aliases.note_merge(merged, values, self._site)
+        return self._merged[key]
+
+    def _check_mergeable(self, values: list[Tensor], sides: list[Side]) -> None:
+        if not all(map(fake.is_plain_example, values)):
+            raise Different("one side gives a sparse tensor or a subclass")
+        first, last = values[0], values[-1]
+        for kind, of in (("dtype", lambda x: x.dtype), ("device", lambda x: x.device)):
+            if of(first) != of(last):
+                raise Different(f"the sides give tensors of {kind} {of(first)} and {of(last)}")
+        if first.dim() != last.dim():
+            raise Different(f"the sides give tensors of {first.dim()} and {last.dim()} dimensions")
+        memories = set(map(memory_of, values))
+        copied = {memory_of(example_of(x.own)) for side in sides for x in side.copies.values()}
+        is_shared = memories & (copied | self._sources) or any(map(self._aliases.is_merged, values))
+        if is_shared and not self._may_alias:
+            raise Different("one side gives a tensor that is written later, under another name")
+        self._sources |= memories
+
+    def _with_one_shape(self, nodes: list[Node], sides: list[Side]) -> list[Node]:
+        shapes = [example_of(each).shape for each in nodes]
+        sizes = []
+        for of_dim in zip(*shapes, strict=True):
+            if symbols.counts_in(of_dim):
+                sizes.append(self._number(list(of_dim), sides, self._device_of(nodes)))
+            elif guard_or_false(of_dim[0] == of_dim[-1]):
+                sizes.append(None)
+            else:
+                raise Different(f"the sides give tensors of shapes {' and '.join(map(_shown, shapes))}")
+        resized = []
+        for node, side in zip(nodes, sides, strict=True):
+            if any(sizes) or symbols.counts_in(example_of(node)):
+                order = symbols.order_of_dims(example_of(nodes[0]))
+                with self._recorder.working_for(side):
+                    node = self._recorder.emit(ops.resize_outward, node, sizes, order)
+            resized.append(node)
+        return resized
+
+    # Numbers
+
+    def _device_of(self, values: list[Any]) -> torch.device:
+        nodes = [each for each in (*values, self._sides[0].taken) if isinstance(each, Node)]
+        devices = [self._recorder.device_of(each) for each in nodes]
+        return next((each for each in devices if each.type != "cpu"), devices[0])
+
+    def _as_tensor(self, value: Any, side: Side, peers: list[Any]) -> Node:
+        own = self._recorder.own(side, value) if isinstance(value, Node) else value
+        if isinstance(example_of(own), Tensor):
+            return own
+        with self._recorder.working_for(side):
+            dtype = dtype_of(example_of(own))
+            return self._recorder.emit(ops.as_tensor, own, self._device_of(peers), dtype)
+
+    def _numbers(self, values: list[Any], sides: list[Side], is_stored: bool) -> Any:
+        numbers = [example_of(each) for each in values]
+        forms = {symbols.expression(each) for each in numbers}
+        if len(forms) == 1 and (all(map(self._is_outer, values)) or not symbols.counts_in(numbers)):
+            return values[-1]
+        if not symbols.original_counts_in(numbers):
+            if is_stored or not self._may_choose_numbers:
+                raise Different(f"one side gives {numbers[0]} and the other {numbers[-1]}")
+            self.has_chosen_constants = True
+        own = [
+            example_of(self._recorder.own(side, x)) if isinstance(x, Node) else x
+            for x, side in zip(values, sides, strict=True)
+        ]
+        return self._number(own, sides, self._device_of(values))
+
+    def _number(self, numbers: list[Any], sides: list[Side], device: torch.device) -> Node:
+        """An outer node for whichever of these numbers, one of each side's, is taken."""
+        forms = [symbols.expression(each) for each in numbers]
+        key = dtype_of(numbers[0]), *forms, *sides
+        if key not in self._merged:
+            known = self._outer_formula(forms, sides)
+            self._merged[key] = (
+                self._new_number(numbers, sides, device)
+                if known is None
+                else self._recorder.formula(self._outer, known)
+            )
+        return self._merged[key]
+
+    def _outer_formula(self, forms: list[Any], sides: list[Side]) -> Any:
+        """One in outer counts that each side's equals, such as the length of both `s` and `2 * s`."""
+        tables = [
+            {x: symbols.expression(example_of(own)) for x, own in side.counts.items() if x.is_Symbol}
+            for side in sides
+        ]
+        for form, table in zip(forms, tables, strict=True):
+            outward = {own: x for x, own in table.items() if own.is_Symbol and own != x}
+            if (counts := symbols.counts_in(form)) and counts <= set(outward):
+                candidate = form.xreplace(outward)
+                if [candidate.xreplace(each) for each in tables] == forms:
+                    return candidate
+        return None
+
+    def _new_number(self, numbers: list[Any], sides: list[Side], device: torch.device) -> Node:
+        recorder, dtype = self._recorder, dtype_of(numbers[0])
+        if len(sides) == 1:  # a side that is not taken may hold a number that is out of range
+            numbers = [numbers[0] if each is sides[0] else 0 for each in self._sides]
+            sides = self._sides
+        tensors = []
+        for number, side in zip(numbers, sides, strict=True):
+            is_constant = not symbols.expression(number).free_symbols
+            own = symbols.constant_of(number) if is_constant else recorder.formula(side, symbols.expression(number))
+            with recorder.working_for(side):
+                tensors.append(recorder.emit(ops.as_tensor, own, device, dtype))
+        chosen = self._choose(tensors, sides)
+        with recorder.working_for(self._outer):
+            node = recorder.emit(Tensor.item, chosen)
+        if dtype == torch.int64:
+            symbols.limit_to_range_of(self._shape_env, example_of(node), numbers)
+        return node
+
+    # Writes
+
+    def write_back(self) -> None:
+        recorder = self._recorder
+        for side in self._sides:
+            for copy in _copies_of(side):
+                own = example_of(copy.own)
+                if memory_of(own) not in side.written:
+                    continue
+                target, source = recorder.own(self._outer, copy.outer), copy.own
+                if symbols.counts_in(outer := example_of(target)):
+                    sizes = [recorder.size(self._outer, each) for each in outer.shape]
+                    with recorder.working_for(side):
+                        order = symbols.order_of_dims(outer)
+                        source = recorder.emit(ops.resize_outward, source, sizes, order)
+                what_autograd_saw = own.grad_fn is not copy.grad_fn, fake.version_of(own) > 0
+                with recorder.working_for(self._outer):
+                    recorder.emit(
+                        ops.write_back, target, side.taken, source, side.number, *what_autograd_saw
+                    )
+
+
+def _is_a_stored_count(values: list[Any]) -> bool:
+    """An earlier call has left a 0-dim tensor where one side now stores a count."""
+    examples = [example_of(each) for each in values]
+    tensors = [x for x in examples if isinstance(x, Tensor) and x.dim() == 0]
+    counts = [x for x in examples if isinstance(x, symbols.SYMBOLIC) and symbols.original_counts_in(x)]
+    return len(tensors) == len(counts) == 1 and tensors[0].dtype == dtype_of(counts[0])
+
+
+def _shown(shape: torch.Size) -> str:
+    return f"[{', '.join('?' if symbols.counts_in(x) else str(symbols.hint(x)) for x in shape)}]"

@@ -1,0 +1,194 @@
+"""Unrolls a `for` whose number of turns depends on data.
+
+The loop runs over placeholders, one for each turn that it could take. Each becomes a branch: one
+side gets the real item, and the other goes on to the next turn.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat import fake, symbols, variables
+from torchmask._compat.dynamo import example_of
+from torchmask._compat.frames import Frame
+from torchmask._compat.interpreter import Interpreter
+from torchmask._compat.variables import Variable
+from torchmask._compile.branches import ops
+from torchmask._compile.branches.known import Known
+from torchmask._compile.branches.refusals import MOST_TURNS, Place
+from torchmask._compile.branches.sides import Recorder
+from torchmask._compile.graph import name_of
+from torchmask._compile.notes import Refusal
+
+_PLACEHOLDER = "\0torchmask turn "
+_KEEPS_ELEMENTS = ("flatten", "squeeze", "view", "reshape", "ravel", "long", "cpu", "to")
+_BOUND_IT = "Loop over a slice, as in s[:64], or over the whole tensor with an `if`."
+
+
+class Turn(NamedTuple):
+    condition: Callable[[], Node]
+    item: Callable[[], Variable]
+    place: Any = None  # of the loop
+
+
+def _contains(indices: Tensor, index: int) -> Tensor:
+    return (indices == index).any()
+
+
+def _filled(shape: tuple[int, ...], index: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, index, dtype=dtype, device=device)
+
+
+def _mask_behind(node: Node) -> Tensor | None:
+    """The vector of which `node` has the indices that are set, in order, and nothing else."""
+    if isinstance(value := example_of(node), Tensor) and (
+        fake.version_of(value) or value.dtype != torch.int64
+    ):
+        return None
+    name, source = name_of(node), node.args[0] if node.args else None
+    if name in ("nonzero", "argwhere") or (name == "where" and len(node.args) == 1):
+        return example_of(source) if example_of(source).dim() == 1 else None
+    is_column = node.target is operator.getitem and (
+        node.args[1] in ((slice(None), 0), (..., 0)) or isinstance(example_of(source), tuple)
+    )
+    is_same = is_column or name in _KEEPS_ELEMENTS or node.target is ops.enter
+    return _mask_behind(source) if is_same and isinstance(source, Node) else None
+
+
+class Loops:
+    def __init__(self, frame: Frame, interpreter: Interpreter, recorder: Recorder, known: Known) -> None:
+        self._frame = frame
+        self._interpreter, self._recorder, self._known = interpreter, recorder, known
+        self._turns: dict[str, Turn] = {}
+
+    def turn_of(self, variable: Variable) -> Turn | None:
+        text = variables.constant_if_built(variable) if self._turns else None
+        return self._turns.get(text) if isinstance(text, str) else None
+
+    def _placeholders(self, turns: list[Turn]) -> Variable:
+        names = [f"{_PLACEHOLDER}{len(self._turns) + each}" for each in range(len(turns))]
+        place = Place(self._frame.current_site(), self._frame.current_stack())
+        self._turns |= zip(names, (each._replace(place=place) for each in turns), strict=True)
+        return variables.tuple_of([variables.constant(each) for each in names])
+
+    def is_selection(self, variable: Variable) -> bool:
+        value = example_of(variables.node_of(variable))
+        return isinstance(value, Tensor) and value.dim() > 0 and bool(symbols.counts_in(len_of(value)))
+
+    def over_a_selection(self, variable: Variable, as_numbers: bool = False) -> Variable:
+        node: Any = variables.node_of(variable)
+        value, mask = example_of(node), _mask_behind(node)
+        is_by_index = mask is not None and all(symbols.expression(x) == 1 for x in value.shape[1:])
+        if mask is None or not is_by_index or symbols.counts_in(mask):
+            return self.over([variable], lambda own, _, row: own.tolist(row) if as_numbers else row)
+
+        def item(index: int) -> Variable:
+            shape = (1,) * (value.dim() - 1)
+            if as_numbers and not shape:
+                return variables.constant(index)
+            filled = self._recorder.emit(_filled, shape, index, value.dtype, value.device)
+            with fake.real_tensors():
+                self._known.note(filled, torch.full(shape, index), example_of(filled))
+            found = self._interpreter.variable_of(filled)
+            return self._interpreter.activation.tolist(found) if as_numbers else found
+
+        # By the positions of the mask, so that each turn knows its item while it is traced.
+        contains = functools.partial(self._recorder.emit, _contains, node)
+        indices = range(_within_the_limit(int(len_of(mask))))
+        return self._placeholders(
+            [Turn(functools.partial(contains, x), functools.partial(item, x)) for x in indices]
+        )
+
+    def over(self, sequences: list[Variable], combine: Callable[..., Variable]) -> Variable:
+        """`combine` gets the running call, the number of a turn, and the item of each sequence."""
+        own, emit = self._interpreter.activation, self._recorder.emit
+        nodes = [variables.node_of(x) if self.is_selection(x) else None for x in sequences]
+        listed = [None if x else own.items_of(each) for x, each in zip(nodes, sequences, strict=True)]
+        lengths = [emit(len_of, each) for each in nodes if each]
+        bounds = [*map(self._bound, lengths), *(len(each) for each in listed if each is not None)]
+        length = functools.reduce(functools.partial(emit, torch.sym_min), lengths)
+
+        def item(turn: int) -> Variable:
+            row = self._interpreter.variable_of
+            pairs = zip(nodes, listed, strict=True)
+            items = [row(emit(operator.getitem, x, turn)) if x else y[turn] for x, y in pairs]  # type: ignore[index]
+            return combine(self._interpreter.activation, turn, *items)
+
+        return self._up_to(length, min((x for x in bounds if x is not None), default=None), item)
+
+    def over_a_range(self, args: list[Variable]) -> Variable:
+        own = self._interpreter.activation
+        zero, one = variables.constant(0), variables.constant(1)
+        start, stop, step = [zero, *args, one] if len(args) == 1 else [*args, one][:3]
+        stride = variables.constant_of(step)
+        if type(stride) is not int or stride == 0:
+            raise Refusal("the step of this range depends on data", "Make it a constant.")
+        start, stop = (own.call(int, each) for each in (start, stop))
+        ends = (stop, start) if stride > 0 else (start, stop)
+        distance = variables.node_of(own.call(operator.sub, *ends))
+        if distance is None:
+            return own.call(range, start, stop, step)
+        length = self._recorder.emit(_turns_in, distance, abs(stride))
+        bound = self._bound(distance)
+
+        def item(turn: int) -> Variable:
+            return self._interpreter.activation.call(operator.add, start, variables.constant(turn * stride))
+
+        return self._up_to(length, bound and _turns_in(bound, abs(stride)), item)
+
+    def _up_to(self, length: Node, bound: int | None, item: Callable[[int], Variable]) -> Variable:
+        is_reached = functools.partial(self._recorder.emit, operator.gt, length)
+        turns = range(_within_the_limit(bound))
+        return self._placeholders(
+            [Turn(functools.partial(is_reached, x), functools.partial(item, x)) for x in turns]
+        )
+
+    def _bound(self, number: Node) -> int | None:
+        value = example_of(number)
+        found = symbols.highest_value(value)
+        if found is None and isinstance(value, torch.SymInt):
+            formula = symbols.expression(value)
+            ranges = {each: (0, self._most(each)) for each in formula.free_symbols}
+            highest = symbols.value_range(formula, ranges)[1]
+            found = int(highest) if highest.is_Integer and None not in dict(ranges.values()).values() else None
+        return found
+
+    def _most(self, symbol: Any) -> int | None:
+        """From the size of a mask. With dynamic shapes that adds a guard."""
+        source, dim = self._recorder.holder_of(self._recorder.side, symbol)
+        if not symbols.counts_in(symbol):
+            return int(example_of(source) if dim is None else example_of(source).shape[dim])
+        return self._most_at(source)
+
+    def _most_at(self, node: Node) -> int | None:
+        tensors = [x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor)]
+        name = name_of(node)
+        is_a_count = name in ("nonzero", "argwhere", "where", "count_nonzero", "unique")
+        masks = tensors[:1] if is_a_count else [x for x in tensors if x.dtype == torch.bool]
+        if masks and (is_a_count or name in ("sum", "masked_select") or node.target is operator.getitem):
+            size = tensors[0].numel() if name == "masked_select" else masks[0].numel()
+            return None if symbols.counts_in(size) else int(size)
+        passes_on = node.target in (ops.enter, ops.new_number, torch.ops.aten.sym_size.int)
+        is_same = passes_on or name in ("item", "long", "int") or isinstance(example_of(node.args[0] if node.args else None), tuple)
+        return self._most_at(node.all_input_nodes[0]) if is_same else None
+
+
+def len_of(tensor: Tensor) -> Any:
+    return tensor.shape[0]
+
+
+def _turns_in(distance: Any, stride: int) -> Any:
+    return (distance + stride - 1) // stride
+
+
+def _within_the_limit(bound: int | None) -> int:
+    if bound is None:
+        raise Refusal("the number of turns of this loop depends on data, and has no bound", _BOUND_IT)
+    if bound > MOST_TURNS:
+        raise Refusal(f"this loop could take {bound} turns, and the limit is {MOST_TURNS}", _BOUND_IT)
+    return bound

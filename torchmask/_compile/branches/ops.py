@@ -1,0 +1,144 @@
+"""What a branch adds to dynamo's graph. The next stage of the compiler traces through it.
+
+The three operators mark the borders of a side, and are gone before code is generated.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmask._compat import fake, modes
+from torchmask._compile.checks import check
+
+NAMESPACE = "torchmask_branches"
+MARKER = "torchmask: side "  # then its number, and that of the side that it is in
+
+
+def _only_traced(*args: Any) -> Tensor:
+    raise RuntimeError("torchmask: a graph with a branch on data cannot run before it is compiled")
+
+
+def _define(name: str, arguments: str, traced: Any, backward: Any, note: Any) -> Any:
+    op = torch.library.custom_op(
+        f"{NAMESPACE}::{name}", _only_traced, mutates_args=(), schema=f"({arguments}) -> Tensor"
+    )
+    op.register_fake(traced)
+    op.register_autograd(backward, setup_context=note)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _note_side(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.side = inputs[1]
+
+
+def _note_shape(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.shape, ctx.outward = inputs[0].shape, inputs[3]
+
+
+def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """`order` has the dimensions from the outermost to the innermost."""
+    strides, step = [1] * len(sizes), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * torch.sym_max(sizes[dim], 1)
+    return strides
+
+
+def _resize_back(ctx: Any, grad: Tensor) -> Any:
+    strides = dense_strides(ctx.shape, range(grad.dim()))
+    return RESIZE(grad, ctx.shape, strides, not ctx.outward), None, None, None
+
+
+# A side's own copy of a tensor from outside, and a tensor of the side's for use outside.
+ENTER: Any = _define(
+    "enter",
+    "Tensor x, int side",
+    lambda x, side: fake.placed_like(x),
+    lambda ctx, grad: (LEAVE(grad, ctx.side), None),
+    _note_side,
+)
+LEAVE: Any = _define(
+    "leave",
+    "Tensor x, int side",
+    lambda x, side: fake.placed_like(x),
+    lambda ctx, grad: (ENTER(grad, ctx.side), None),
+    _note_side,
+)
+# The same selection, with its sizes in the counts of the side or of the code outside it.
+RESIZE: Any = _define(
+    "resize",
+    "Tensor x, SymInt[] sizes, SymInt[] strides, bool outward",
+    lambda x, sizes, strides, outward: x.new_empty_strided(sizes, strides),
+    _resize_back,
+    _note_shape,
+)
+
+
+def as_tensor(number: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if isinstance(number, torch.SymBool):
+        number = torch.sym_ite(number, 1, 0)
+    return torch.scalar_tensor(number, dtype=dtype, device=device)
+
+
+def new_number(number: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """The same value under a new symbol."""
+    return as_tensor(number, device, dtype).item()
+
+
+def _has_truth(condition: Tensor, truth: bool) -> Tensor:
+    condition = condition.reshape(())
+    return condition != 0 if truth else condition == 0
+
+
+def require(condition: Tensor, truth: bool, message: str) -> None:
+    check(_has_truth(condition, truth), message)
+
+
+def is_taken(condition: Tensor, truth: bool, outer: Tensor | None, side: int, parent: int) -> Tensor:
+    """The assert is a marker, which keeps the result in the graph and names it."""
+    taken = _has_truth(condition, truth)
+    taken = taken if outer is None else taken & outer
+    check(taken, f"{MARKER.partition(' ')[2]}{side} {parent}")
+    return taken
+
+
+def any_of(*flags: Tensor) -> Tensor:
+    return functools.reduce(operator.or_, flags)
+
+
+# A variable keeps its gradient whatever the mode in which a side first reads it, or ends.
+
+
+@torch.enable_grad()
+def enter(x: Tensor, side: int, sizes: Any = None, strides: Any = None) -> Tensor:
+    x = ENTER(x, side)
+    return x if sizes is None else RESIZE(x, sizes, strides, False)
+
+
+@torch.enable_grad()
+def resize_outward(x: Tensor, sizes: list[Any], order: list[int]) -> Tensor:
+    sizes = [own if size is None else size for own, size in zip(x.shape, sizes, strict=True)]
+    return RESIZE(x, sizes, dense_strides(sizes, order), True)
+
+
+@torch.enable_grad()
+def leave(x: Tensor, side: int) -> Tensor:
+    return LEAVE(x, side)
+
+
+@torch.enable_grad()
+def choose(taken: Tensor, first: Tensor, second: Tensor, sides: tuple[int, int]) -> Tensor:
+    return torch.where(taken, LEAVE(first, sides[0]), LEAVE(second, sides[1]))
+
+
+def write_back(
+    x: Tensor, taken: Tensor, copy: Tensor, side: int, has_gradient: bool, has_new_version: bool
+) -> None:
+    """The last two say what autograd was told of the side's own writes."""
+    unseen = contextlib.nullcontext() if has_new_version else modes.keeping_version(x)
+    with torch.set_grad_enabled(has_gradient), unseen:
+        x.copy_(torch.where(taken, LEAVE(copy, side), LEAVE(ENTER(x, side ^ 1), side ^ 1)))

@@ -1,0 +1,145 @@
+"""The state in which a side ends, and the one state that is made of two."""
+
+import contextlib
+from collections.abc import Iterator
+from traceback import FrameSummary
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from torchmask._compat import modes, variables
+from torchmask._compat.activation import Activation, Registers
+from torchmask._compat.bytecode import RETURN
+from torchmask._compat.frames import Site
+from torchmask._compat.heap import Different, Heap, Merger
+from torchmask._compat.interpreter import Checkpoint, Interpreter
+from torchmask._compile.branches import join, ops
+from torchmask._compile.branches.aliases import Aliases
+from torchmask._compile.branches.refusals import Place, Plan, Unmergeable
+from torchmask._compile.branches.sides import Recorder, Side
+from torchmask._compile.notes import USE_A_BACKEND, USE_WHERE, Refusal
+
+Flags = dict[int, Any]  # by place, a node for whether to go on there; unused if there is one place
+
+
+class Exits(NamedTuple):
+    """Where a call goes on after a merge, if that depends on data or is its return."""
+
+    flags: Flags
+    place: Place
+
+
+class Outcome(NamedTuple):
+    side: Side
+    flags: Flags
+    registers: Registers
+    needed: set[str]  # the variables that are still read
+    heap: Heap
+    modes: modes.Modes
+
+
+class Merging:
+    def __init__(
+        self, interpreter: Interpreter, recorder: Recorder, plan: Plan, pads: bool
+    ) -> None:
+        self._interpreter, self._recorder, self._plan = interpreter, recorder, plan
+        self._pads = pads
+        self.aliases = Aliases()
+        self.with_numbers: set[Site] = set()  # where a choice between constants became a number
+        self.writers: set[Node] = set()
+        recorder.on_copy = self.aliases.note_copy
+
+    def screen_branch(self, own: Activation) -> None:
+        if not self._pads:
+            raise Refusal("this backend does not get the pass that merges a branch", USE_A_BACKEND)
+        if not self._interpreter.can_hold_a_branch():
+            reason = "this branch is inside vmap, torch.cond, an autograd.Function or the like"
+            raise Refusal(reason, USE_WHERE)
+        if own.is_handling_an_error():
+            raise Refusal("this branch is inside an `except` clause", "Move it after the clause.")
+
+    def outcome(self, side: Side, flags: Flags, stack: list[FrameSummary]) -> Outcome:
+        join.screen(side, stack)
+        for node in side.calls:
+            if join.has_unknown_effect(node, node in self.writers):
+                name = getattr(node.target, "__name__", node.target)
+                reason = f"{name} has an effect, and would run on a side that is not taken"
+                raise Refusal(reason, "Move it out of the branch.", node)
+        own = self._interpreter.activation
+        registers, places = own.save(), [each for each in flags if each != RETURN]
+        needed = {
+            name
+            for name in (*own.code.co_varnames, *registers.variables)
+            if any(own.is_always_needed(name) or own.flow.is_read_later(name, x) for x in places)
+        }
+        held = [registers.variables.get(name) for name in needed]
+        heap = self._interpreter.heap([registers.stack, held, own.arguments])
+        return Outcome(side, flags, registers, needed, heap, modes.current())
+
+    def merge(self, site: Site, start: Checkpoint, first: Outcome, second: Outcome) -> Flags:
+        """Leaves the running call, which has the state of `second`, in the merged one."""
+        interpreter, own, both = self._interpreter, self._interpreter.activation, (first, second)
+        places = {*first.flags, *second.flags}
+        depths = {(len(x.registers.stack), x.registers.blocks, RETURN in x.flags) for x in both}
+        if len(depths) > 1 or first.modes != second.modes:
+            raise Unmergeable("the sides end in different blocks")
+        is_the_end = places == {RETURN} and own.caller is None
+        sides = [first.side, second.side]
+        joiner = join.Join(
+            interpreter, self._recorder, self.aliases, self._plan, site, sides, is_the_end
+        )
+        self._recorder.side = first.side.parent  # type: ignore[assignment]
+        with _blaming(is_final=True):
+            heaps = first.heap, second.heap
+            merger = Merger(start.heap, heaps, joiner.leaves, own.attribute_at_the_start)
+            merger.merge_old_objects(of_the_caller=True)
+        merged = self._merge_variables(merger, first, second)
+        with _blaming(is_result=True):
+            stack = list(map(merger.value, first.registers.stack, second.registers.stack))
+        with _blaming():
+            merger.merge_old_objects(of_the_caller=False)
+        merger.commit(interpreter.effects)
+        own.restore(second.registers)
+        own.stack[:] = stack
+        own.variables.clear()
+        own.variables.update(merged)
+        joiner.write_back()
+        if joiner.has_chosen_constants:
+            self.with_numbers.add(site)
+        if len(places) == 1:
+            return dict.fromkeys(places)
+        return {place: self._flag(joiner, place, both) for place in sorted(places)}
+
+    def _merge_variables(self, merger: Merger, first: Outcome, second: Outcome) -> dict[str, Any]:
+        merged, of_first, of_second = {}, first.registers.variables, second.registers.variables
+        for name in of_first | of_second:
+            given = [x.registers.variables.get(name) for x in (first, second) if name in x.needed]
+            if not given:
+                if variables.unwrapped(of_first.get(name)) is variables.unwrapped(of_second.get(name)):
+                    merged[name] = of_first[name]
+            elif any(each is None for each in given):
+                if any(each is not None for each in given):
+                    raise Unmergeable(f"only one side sets `{name}`", [name])
+            else:
+                values = (x.registers.variables[name] if name in x.needed else None for x in (first, second))
+                with _blaming(names=[name]):
+                    merged[name] = merger.value(*values)
+        return merged
+
+    def _flag(self, joiner: join.Join, place: int, both: tuple[Outcome, Outcome]) -> Node:
+        flags = [
+            joiner.flag(each.flags[place] if len(each.flags) > 1 else None, each.side)
+            for each in both
+            if place in each.flags
+        ]
+        with self._recorder.working_for(self._recorder.side):
+            return self._recorder.emit(ops.any_of, *flags) if len(flags) > 1 else flags[0]
+
+
+@contextlib.contextmanager
+def _blaming(**blame: Any) -> Iterator[None]:
+    try:
+        yield
+    except Different as difference:
+        subject = "".join(f"for `{name}`, " for name in blame.get("names", ()))
+        raise Unmergeable(f"{subject}{difference}", **blame) from None

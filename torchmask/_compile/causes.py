@@ -1,0 +1,55 @@
+"""Puts an error or a graph break of torch's into a line of our own, with advice that fits it."""
+
+import re
+import textwrap
+
+from torchmask._compat import frames
+from torchmask._compile.notes import USE_PACK, USE_WHERE, Entry, Place, entry_at
+
+_LONGEST_QUOTE = 160
+_NEEDS_A_NUMBER = (
+    "Python needs a number here that depends on data",
+    "Keep it as a 0-dim tensor, or compute it outside the compiled function.",
+)
+# The reason and the advice, by default and under static=True.
+_BREAKS = {
+    "branch": (
+        ("Python branches on data", f"{USE_WHERE} Or pass static=True, which does that."),
+        _NEEDS_A_NUMBER,
+    ),
+    "selection": (("the graph breaks at this selection", USE_PACK),) * 2,
+    "number": (
+        ("a number is read from a tensor", "Keep it as a 0-dim tensor, or pass static=True."),
+        _NEEDS_A_NUMBER,
+    ),
+    "host": (
+        (
+            "this operator reads a tensor's values on the host",
+            "Give it Python numbers where it takes them, or move it out of the compiled function.",
+        ),
+    )
+    * 2,
+}
+
+
+def quoted(message: str) -> str:
+    """The first line of one of torch's messages, with its explanation if it has one."""
+    explanation = re.search(r"Explanation: (.+)", message)
+    lines = [message.strip().partition("\n")[0].rstrip("."), *(explanation.groups() if explanation else ())]
+    return textwrap.shorten(". ".join(lines), _LONGEST_QUOTE, placeholder=" [...]").rstrip(".")
+
+
+def of_a_break(message: str, place: Place, static: bool) -> Entry:
+    if found := _BREAKS.get(frames.kind_of_break(message)):
+        return entry_at(place, *found[static])
+    reason = f"dynamo cannot trace this: {quoted(message)}"
+    return entry_at(place, reason, "Move it out of the compiled function.")
+
+
+def of_a_missing_count(place: Place) -> Entry:
+    return entry_at(place, "torch cannot trace this without the count of a selection", USE_PACK)
+
+
+def of_a_write(place: Place) -> Entry:
+    reason = "a tensor that backward needs is written in place; torch's warning says which"
+    return entry_at(place, reason, "Write to a clone() of it.")

@@ -1,0 +1,95 @@
+"""Keeps the parts of backward that eager code skips out of the gradients.
+
+It skips that of a result which backward is not called on, and that of whatever the taken side of a
+branch ignores, even before the branch. One graph runs them with zeros, and 0 times infinity is NaN.
+So each gradient has a condition under which it exists, and is zero otherwise wherever it meets one
+with another condition, or leaves the graph.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from torchmask._compat import joint, symbols
+from torchmask._compile.branches.gating import Sides
+from torchmask._compile.branches.ops import ENTER
+
+# It holds if any of its terms does. A term is a tangent that is not all zeros, or a pair: another
+# condition holds, and the side of that number is taken.
+Condition = frozenset[Any]
+_ALWAYS: Condition = frozenset(["always"])
+
+
+def _is_gradient(node: Node) -> bool:
+    value = node.meta.get("val")
+    is_real = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return is_real and not symbols.counts_in(value)
+
+
+class _Conditions:
+    def __init__(self, tracer: joint.Tracer, sides: Sides, tangents: list[Node]) -> None:
+        self._tracer, self._sides, self._tangents = tracer, sides, frozenset(tangents)
+        self._parts: dict[Condition, list[Condition]] = {}
+        self._on_device: dict[Condition, Tensor] = {}
+
+    def any_of(self, conditions: Iterable[Condition]) -> Condition:
+        parts = list(dict.fromkeys(conditions))
+        terms = set().union(*parts)
+        while both := [x for x in terms if type(x) is tuple and (x[0], x[1] ^ 1) in terms]:
+            terms = terms.difference(both).union(*(outer for outer, _ in both))
+        if terms >= _ALWAYS or (self._tangents and terms >= self._tangents):
+            return _ALWAYS
+        found = frozenset(x for x in terms if not self._is_covered(x, terms))
+        if found not in parts:
+            self._parts.setdefault(found, parts)
+        return found
+
+    def _is_covered(self, term: Any, terms: set[Any]) -> bool:
+        """Whether the other terms hold wherever this one does."""
+        if type(term) is not tuple:
+            return False
+        return all(each in terms or self._is_covered(each, terms) for each in term[0])
+
+    def on_device(self, condition: Condition) -> Tensor:
+        if condition not in self._on_device:
+            self._on_device[condition] = self._compute(condition)
+        return self._on_device[condition]
+
+    def _compute(self, condition: Condition) -> Tensor:
+        if len(condition) > 1:
+            return functools.reduce(operator.or_, map(self.on_device, self._parts[condition]))
+        (term,) = condition
+        if isinstance(term, Node):
+            return (self._tracer.adopt(term) != 0).any()  # type: ignore[no-any-return]
+        taken = self._tracer.adopt(self._sides.taken(term[1]))
+        return taken if term[0] == _ALWAYS else taken & self.on_device(term[0])  # type: ignore[no-any-return]
+
+
+def gate_gradients(graph: Graph, sides: Sides, by_results: bool) -> None:
+    """On the joint graph. `by_results` says whether backward may be called on only some."""
+    tangents = joint.tangents_of(graph)
+    by_results = by_results and len(tangents) > 1 and all(map(_is_gradient, tangents))
+    if not (tangents and (by_results or sides)):
+        return
+    tracer = joint.Tracer(graph)
+    conditions = _Conditions(tracer, sides, tangents if by_results else [])
+    exists = {each: frozenset([each]) if by_results else _ALWAYS for each in tangents}
+    for node in list(graph.nodes):
+        gradients = [each for each in node.all_input_nodes if each in exists]
+        if not gradients or isinstance(node.meta.get("val"), symbols.SYMBOLIC):
+            continue
+        own = _ALWAYS if node.op == "output" else conditions.any_of(exists[x] for x in gradients)
+        exists[node] = frozenset([(own, node.args[1])]) if node.target is ENTER else own
+        for each in filter(_is_gradient, gradients):
+            if exists[each] == own or each in tangents:
+                continue
+            with tracer.in_place_of(node, like=each):
+                value = tracer.adopt(each)
+                gated = torch.where(conditions.on_device(exists[each]).to(value.device), value, 0)
+                gated = joint.with_strides_of(value, gated)
+            node.replace_input_with(each, tracer.node_of(gated))
