@@ -151,14 +151,18 @@ def largest_or_zero(selection):
         return selection.new_zeros(())
 
 
-def source_of(seed):
-    chance = random.Random(seed)
-    values = {"dense": ["x", "y"], "rows": [], "vector": [], "index": [], "small": []}
-    lines = []
+class Writer:
+    """Draws the lines of one program."""
 
-    def add(kind):
-        is_first = kind in FIRST_STEPS and not values[kind] and chance.random() < 0.6
-        template, chosen = FIRST_STEPS[kind] if is_first else chance.choice(STEPS[kind]), {}
+    def __init__(self, seed):
+        self.chance, self.lines, self.indent = random.Random(seed), [], "    "
+        self.values = {"dense": ["x", "y"], "rows": [], "vector": [], "index": [], "small": []}
+
+    def write(self, line):
+        self.lines.append(self.indent + line)
+
+    def filled(self, template):
+        chance, values, chosen = self.chance, self.values, {}
 
         def fill(found):
             name = found[1]
@@ -173,25 +177,37 @@ def source_of(seed):
             if name.startswith("same"):
                 return chosen[name.partition("_")[2] or "first"]
             while not values[name]:
-                add(name)
+                self.add(name)
             value = values[name][-1] if chance.random() < 0.6 else chance.choice(values[name])
             chosen.setdefault("first", value), chosen.setdefault(name, value)
             return value
 
-        text = re.sub(r"\{(\w+)\}", fill, template)
-        name = kind and f"{kind[0]}{len(lines)}"
-        lines.append(f"{name} = {text}" if kind else text)
-        values.get(kind, []).append(name)
+        return re.sub(r"\{(\w+)\}", fill, template)
 
+    def expression(self, kind):
+        is_first = kind in FIRST_STEPS and not self.values[kind] and self.chance.random() < 0.6
+        return self.filled(FIRST_STEPS[kind] if is_first else self.chance.choice(STEPS[kind]))
+
+    def add(self, kind):
+        text = self.expression(kind)
+        name = kind and f"{kind[0]}{len(self.lines)}"
+        self.write(f"{name} = {text}" if kind else text)
+        self.values.get(kind, []).append(name)
+        return name
+
+
+def source_of(seed):
+    writer = Writer(seed)
+    chance, values = writer.chance, writer.values
     for _ in range(chance.randint(1, 3)):
-        add(chance.choice(["rows", "rows", "vector", "vector", "dense", None, None]))
-    add("small")
+        writer.add(chance.choice(["rows", "rows", "vector", "vector", "dense", None, None]))
+    writer.add("small")
     results = ", ".join([*values["small"], *(f"{each} + 0" for each in values["dense"][2:][-1:])])
-    return "\n    ".join(["def program(x, y, w, i, m, k, e):", *lines, f"return {results}"])
+    return "\n".join(["def program(x, y, w, i, m, k, e):", *writer.lines, f"    return {results}"])
 
 
-def function_of(source):
-    names = {"torch": torch, "torchmask": torchmask, "F": torch.nn.functional}
+def function_of(source, **names):
+    names |= {"torch": torch, "torchmask": torchmask, "F": torch.nn.functional}
     names["checkpoint"] = torch.utils.checkpoint.checkpoint
     names |= {"math": math, "largest_or_zero": largest_or_zero}
     names["at_each_position"] = layouts.at_each_position
@@ -251,8 +267,8 @@ def check(seed, backend="aot_eager"):
         raise AssertionError(f"{trains=}, {options}\n{source}\n{error}") from error
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(check=check, description=__doc__):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--backend", default="aot_eager")
     arguments = long_run.parse(parser)

@@ -44,9 +44,20 @@ def example_of(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
 
 
+def is_known_to_hold(condition: Any) -> bool:
+    """For an argument of a node of the joint graph."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition.meta["val"] if isinstance(condition, Node) else condition)
+
+
 def mutates(op: Any) -> bool | None:
     """Whether an operator overload writes to an argument. None for any other callable."""
     return op._schema.is_mutable if isinstance(op, torch._ops.OpOverload) else None
+
+
+def named_arguments(op: Any, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | options
 
 
 def namespace_of(op: Any) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
@@ -72,6 +73,11 @@ def stands_for(number: Any, symbol: Any) -> bool:
 def constant_of(number: Any) -> Any:
     """The Python number for one that has no symbol left."""
     return number.node.pytype(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+def as_symbolic(shape_env: Any, number: Any) -> Any:
+    kind = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[type(number)]
+    return kind(SymNode(sympy.sympify(number), shape_env, type(number), number))
 
 
 class _OnNumbers(PythonReferenceAnalysis):

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from torchmask._compat.dynamo import named_arguments
+
 Memory = int
 
 
@@ -28,7 +30,7 @@ class WatchingWrites(TorchDispatchMode):
         kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
         if schema is not None and (schema.is_mutable or "_norm" in schema.name):
             info: Any = torch._C._SchemaInfo(schema)
-            given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+            given = named_arguments(func, args, kwargs)
             info.add_argument_values({k: v for k, v in given.items() if isinstance(v, bool)})
             changed = tree_leaves([value for name, value in given.items() if info.is_mutable(name)])
             self.written += [each for each in changed if isinstance(each, Tensor)]

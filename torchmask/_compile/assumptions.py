@@ -20,6 +20,8 @@ from torchmask._compat.symbols import Answer
 
 # These backward formulas test for counts of 0 and 1 only to take a shortcut.
 _RIGHT_FOR_ANY_COUNT = (
+    "Addmm",
+    "Mm",
     "Cumsum",
     "Prod",
     "Var",

@@ -21,6 +21,7 @@ from torchmask._compile.branches.director import Director
 from torchmask._compile.decisions import Verdict
 from torchmask._compile.graph import counts_of, site_of, tag_with_site
 from torchmask._compile.notes import DRAWS_DIFFER, STATIC_REFUSAL, USE_STATIC, Entry, Failure, Refusal, entry_at
+from torchmask._compile.substitutes import substitute
 
 if TYPE_CHECKING:
     from torchmask._compile import Backend
@@ -60,6 +61,8 @@ class Trace:
         except Exception as error:
             if not frames.is_restart(error):
                 self._recover_from(error)
+            elif self.branches and self.branches.has_changed_its_plan:
+                self.frame.trace_again()  # dynamo would expect the same instructions again
             raise
         self.decisions.note(Verdict.FIXED, (x for x in self.fixed if x.reason == DRAWS_DIFFER))
         if self.branches:
@@ -97,6 +100,8 @@ class Trace:
         return self.branches.interpreter.build_input(build) if self.branches else build()
 
     def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
+        if not (self.branches or self.is_frame_refused):
+            substitute(node, fixes_bincounts=False)
         result = self.branches.evaluate(node, operands, run) if self.branches else run()
         self._observe(node, operands, result)
         return result
@@ -161,7 +166,7 @@ class Trace:
     def _recover_from(self, error: Exception) -> None:
         """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
         cause, static = frames.cause_of(error), self.backend.static
-        if frames.turn_off_if_misfit(cause) or (self.branches and self.branches.learns_from(cause)):
+        if frames.turn_off_if_misfit(cause) or (self.branches and self.branches.learns_from_a_failure()):
             self.frame.trace_again()
         stack = frames.stack_of(error) or frames.stack_of(cause)
         known = self._known_cause(cause, stack)

@@ -25,7 +25,9 @@ from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
 from torchmask._compile.branches.refusals import MOST_PATHS, Plan
 from torchmask._compile.branches.sides import Recorder
+from torchmask._compile.graph import name_of
 from torchmask._compile.notes import Entry, Refusal, entry_at
+from torchmask._compile.substitutes import has_a_minlength, substitute
 
 _INDICES = (torch.int32, torch.int64)
 _MERGED = "both sides of a branch run, and their results are merged"
@@ -33,6 +35,10 @@ _MERGED = "both sides of a branch run, and their results are merged"
 
 def _is_zero(tensor: Tensor) -> Any:
     return (tensor == 0).item()
+
+
+def _has_size_one(tensor: Tensor, dim: int) -> Any:
+    return tensor.shape[dim] == 1
 
 
 def _is_inside(index: Any, length: int) -> Any:
@@ -49,6 +55,11 @@ def _are_equal(a: Tensor, b: Tensor) -> Any:
 
 def _are_close(a: Tensor, b: Tensor, *rest: Any) -> Any:
     return torch.isclose(a, b, *rest).all().item()
+
+
+def _reads_a_size(node: Node) -> bool:
+    on_numbers = any(isinstance(example_of(x), symbols.SYMBOLIC) for x in node.all_input_nodes)
+    return on_numbers or name_of(node) in ("size", "numel", "nelement", "stride")
 
 
 def _data_in(variable: Variable) -> Node | None:
@@ -74,6 +85,8 @@ class Director:
         self.logs = logs.Logs()
         self._entries: list[Entry] = []
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
+        self._has_squeezed = self._has_open_bincount = False
+        self._first_extents = dict(plan.extents)
         self._failed_at: Site | None = None
         self.operand, self.add_node = self._recorder.operand, self._recorder.add_node
         self.on_error = self.paths.on_error
@@ -91,10 +104,23 @@ class Director:
         found = {*(each.site for each in self.paths.open), self._failed_at}
         return {each for each in found if each and not self._is_refused(each)}
 
-    def learns_from(self, error: BaseException) -> bool:
-        """Whether another trace could succeed: Python may need a merged number to be a constant."""
-        self._plan.without_numbers |= self.merging.with_numbers
-        return bool(self.merging.with_numbers)
+    def learns_from_a_failure(self) -> bool:
+        """Changes the plan, if another trace could then succeed."""
+        plan = self._plan
+        if self._has_open_bincount:
+            plan.fixes_bincounts = True
+        elif self.merging.with_numbers:  # Python may need one of them to be a constant
+            plan.without_numbers |= self.merging.with_numbers
+        elif self._has_squeezed:
+            plan.branches_at_squeeze = False
+            plan.extents.clear()
+        else:
+            return False
+        return True
+
+    @property
+    def has_changed_its_plan(self) -> bool:
+        return self._plan.extents != self._first_extents
 
     @property
     def is_on_a_side(self) -> bool:
@@ -110,6 +136,8 @@ class Director:
         recorder, aliases = self._recorder, self.merging.aliases
         if node in recorder.replayed:
             return recorder.replayed[node].get("example_value")
+        substitute(node, self._plan.fixes_bincounts)
+        self._has_open_bincount |= has_a_minlength(node)
         watching = WatchingWrites()
         with watching if self.is_on_a_side or aliases.is_watching else contextlib.nullcontext():
             result = run()
@@ -119,6 +147,9 @@ class Director:
         if aliases.is_watching and not recorder.is_bookkeeping:
             aliases.note_call(node, symbols.tree_leaves(operands), watching.written)
         self._known.follow(node, result)
+        if self.is_on_a_side and type(result) in (int, float, bool) and _reads_a_size(node):
+            # The side knows a count to be a constant, where dynamo expects a symbol.
+            return symbols.as_symbolic(self._frame.shape_env, result)
         return result
 
     # Instructions
@@ -210,7 +241,7 @@ class Director:
             self._index_a_list(own, index)
 
     def _index_a_tensor(self, own: Activation) -> None:
-        """torch reads an index of no dimensions as a number, and in a tuple then loses track of it."""
+        """torch reads an index of no dimensions as a number, and then loses track of it."""
         items = variables.tuple_items(own.stack[-1])
 
         def as_number(item: Variable) -> Variable:
@@ -219,8 +250,6 @@ class Director:
                 return item
             if (known := self._known.number(node)) is not None:
                 return variables.constant(known)
-            if items is None:
-                return item
             own.arrive()
             return self.interpreter.variable_of(self._recorder.emit(Tensor.item, node))
 
@@ -331,9 +360,21 @@ class Director:
             texts = list(filter(None, map(variables.text_of, args[1:])))
             self.paths.require(condition, True, self.paths.message_for(AssertionError, texts))
             return variables.constant(None)
+        if plain in (torch.squeeze, Tensor.squeeze) and self._plan.branches_at_squeeze:
+            self._branch_at_squeeze(*args)
         if plain in (torch.equal, Tensor.equal, torch.allclose, Tensor.allclose) and len(args) == 2:
             nodes = [variables.node_of(each) for each in args]
             shapes = {str(getattr(example_of(each), "shape", None)) for each in nodes}
             if all(nodes) and len(shapes) == 1:
                 return result(emit(_are_equal if plain.__name__ == "equal" else _are_close, *nodes))
         return None
+
+    def _branch_at_squeeze(self, tensor: Variable, *dims: Variable) -> None:
+        """Its result has another rank if a count is 1."""
+        node, named = variables.node_of(tensor), [variables.python_value_of(each) for each in dims]
+        shape, chosen = getattr(example_of(node), "shape", ()), symbols.tree_leaves(named)
+        for dim, size in enumerate(shape):
+            is_chosen = not chosen or dim in chosen or dim - len(shape) in chosen
+            if is_chosen and symbols.counts_in(size):
+                self._has_squeezed = True
+                self.paths.decide(self._recorder.emit(_has_size_one, node, dim))

@@ -129,4 +129,7 @@ class Sides:
             graph.erase_node(marker)
         for node in sorted([*find(target=ENTER), *find(target=LEAVE)]):
             joint.remove_copy(node)
+        for node in (*find(target=torch.ops.aten.view.default), *find(target=joint.UNCHECKED_VIEW.default)):
+            if joint.is_backward(node):  # a gate makes an expanded gradient dense
+                node.target = torch.ops.aten.reshape.default
         graph.eliminate_dead_code()

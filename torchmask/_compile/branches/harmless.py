@@ -58,6 +58,8 @@ def is_known(node: Node) -> bool:
         return name.startswith(_OURS) or node.kwargs.get("check") == "none"
     if namespace not in ("aten", "prims", None):
         return namespace == NAMESPACE or (namespace, name) == ("torchvision", "roi_align")
+    if name == "_assert_scalar":
+        return dynamo.is_known_to_hold(node.args[0])
     if name == "searchsorted":
         return node.kwargs.get("sorter") is None
     return (

@@ -21,6 +21,7 @@ from torchmask._compile.branches.sides import Copy, Recorder, Side, dtype_of, me
 from torchmask._compile.graph import side_of
 from torchmask._compile.notes import USE_WHERE, Place, Refusal
 
+_WITHOUT_A_RESULT = ("assert", "check", "require", "setitem", "log_api_usage")
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
@@ -54,8 +55,8 @@ def screen(side: Side, place: Place) -> None:
 def has_unknown_effect(node: Node, has_written: bool) -> bool:
     """A call that gives no result is there for its effect."""
     name = getattr(node.target, "__name__", str(node.target))
-    is_known = node.target in modes.SWITCHES or any(x in name for x in ("assert", "check", "requ"))
-    return example_of(node) is None and not (is_known or has_written or name == "setitem")
+    is_known = node.target in modes.SWITCHES or any(x in name for x in _WITHOUT_A_RESULT)
+    return example_of(node) is None and not (is_known or has_written)
 
 
 class Join:

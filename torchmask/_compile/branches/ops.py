@@ -19,13 +19,14 @@ NAMESPACE = "torchmask_branches"
 MARKER = "torchmask: side "  # then its number, and that of the side that it is in
 
 
-def _only_traced(*args: Any) -> Tensor:
-    raise RuntimeError("torchmask: a graph with a branch on data cannot run before it is compiled")
+def _copy(x: Tensor, *args: Any) -> Tensor:
+    """It runs only where tracing folds constants."""
+    return x.clone()
 
 
 def _define(name: str, arguments: str, traced: Any, backward: Any, note: Any) -> Any:
     op = torch.library.custom_op(
-        f"{NAMESPACE}::{name}", _only_traced, mutates_args=(), schema=f"({arguments}) -> Tensor"
+        f"{NAMESPACE}::{name}", _copy, mutates_args=(), schema=f"({arguments}) -> Tensor"
     )
     op.register_fake(traced)
     op.register_autograd(backward, setup_context=note)

@@ -180,8 +180,8 @@ class Paths:
 
     def known_truth(self, condition: Node) -> bool | None:
         value = example_of(self._recorder.operand(condition))
-        if isinstance(value, Tensor):
-            return None
+        if isinstance(value, (Tensor, int)):
+            return None if isinstance(value, Tensor) else bool(value)
         return symbols.known_truth(self._frame.shape_env, symbols.truth_of(value))
 
     def decide(

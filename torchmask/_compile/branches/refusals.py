@@ -39,3 +39,5 @@ class Plan:
     extents: dict[Any, Any] = field(default_factory=dict)  # of each branch that was widened
     without_aliases: set[Site] = field(default_factory=set)
     without_numbers: set[Site] = field(default_factory=set)
+    branches_at_squeeze: bool = True  # otherwise a count of 1 fails an assert there
+    fixes_bincounts: bool = False

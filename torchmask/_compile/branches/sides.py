@@ -49,6 +49,9 @@ class Side:
     calls: list[Node] = field(default_factory=list)  # those on the tape
     extras: list[Node] = field(default_factory=list)  # those that are made once, on demand
 
+    def knows_of(self, symbol: Any) -> bool:
+        return symbol in self.counts or (self.fact is not None and self.fact.has(symbol))
+
     def and_outer(self) -> Iterator["Side"]:
         side: Side | None = self
         while side:
@@ -179,7 +182,7 @@ class Recorder:
         if not fake.is_plain_example(outer):
             raise Refusal("one side of a branch reads a sparse tensor or a subclass", USE_WHERE)
         layout = []
-        if symbols.counts_in([outer.shape, outer.stride()]):
+        if symbols.counts_in(outer):
             layout = [[self.size(side, x) for x in each] for each in (outer.shape, outer.stride())]
         with self._making_for(side):
             own = self.emit(ops.enter, source, side.number, *layout)
@@ -205,9 +208,11 @@ class Recorder:
 
     def _symbol(self, side: Side, symbol: Any) -> Node:
         if symbol not in side.counts:
-            nearest = next((x.counts[symbol] for x in side.and_outer() if symbol in x.counts), None)
-            if nearest is not None:
-                side.counts[symbol] = self.own(side, nearest)
+            outer = list(side.and_outer())[1:]
+            nearest = next((each for each in outer if each.knows_of(symbol)), None)
+            known = nearest and self._symbol(nearest, symbol)
+            if known and not symbols.stands_for(example_of(known), symbol):
+                side.counts[symbol] = self.own(side, known)
             else:
                 self._read_symbol(side, symbol)
             self._tell_fact(side)

@@ -68,7 +68,7 @@ class Tape:
         return self._next(
             lambda event: (
                 isinstance(event, Node)
-                and (event.op, _name(event.target)) == (op, _name(target))
+                and _name(event.target) == _name(target)
                 and _tensors_among([event.args, dict(event.kwargs)]) == tensors
             )
         )

@@ -90,8 +90,9 @@ class Knowledge:
             return sympy.Mul(*reach) if is_product else None
         if name == "Mul" or (name in ("Pow", "PowByNatural") and args[1].is_Integer):
             return formula.func(*ends)
-        if name in _DIVISIONS and lows[1].is_positive:
-            quotient = symbols.FloorDiv(ends[0], lows[1]) + (name not in _DIVISIONS[:2])
+        if name in _DIVISIONS and (args[1].is_integer or lows[1].is_positive):
+            quotient = symbols.FloorDiv(ends[0], symbols.Max(1, lows[1]))
+            quotient += int(name not in _DIVISIONS[:2])
             return quotient if is_upper else sympy.Integer(0)
         if name == "OpaqueUnaryFn_sqrt":
             return ends[0] if is_upper else sympy.Integer(0)

@@ -10,8 +10,10 @@ from torchmask._compile.branches.ops import ENTER, RESIZE
 from torchmask._compile.fixed.context import RULES, Context, Options, Result, Rule, is_dynamic
 from torchmask._compile.fixed.layout import Padded
 from torchmask._compile.fixed.rules import (  # noqa: F401  (they fill the table)
+    attention,
     branches,
     contractions,
+    counting,
     indexing,
     pointwise,
     reductions,

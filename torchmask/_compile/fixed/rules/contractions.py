@@ -30,6 +30,25 @@ def _product(cx: Context, *operands: Padded, **options: Any) -> Padded:
     return Padded(cx.on_data(*bias, a.filled(0, [-1]), b.filled(0, [-2]), **options), layouts)
 
 
+@rule("aten._cdist_forward")
+def _cdist(cx: Context, a: Padded, b: Padded, *args: Any) -> Padded:
+    if a.ndim != b.ndim:
+        cx.refuse("has no rule for operands that broadcast")
+    for dim in (*range(a.ndim - 2), -1):
+        a, b = _shared(cx, a, dim, b, dim)
+    return Padded(cx.on_data(a.filled(0), b.filled(0), *args), [*a.layouts[:-1], b.layouts[-2]])
+
+
+@rule("aten._cdist_backward")
+def _cdist_backward(cx: Context, grad: Padded, a: Padded, b: Padded, p: Any, of: Padded) -> Padded:
+    for dim in (*range(a.ndim - 2), -1):
+        a, b = _shared(cx, a, dim, b, dim)
+    layouts, shape = [*a.layouts[:-1], b.layouts[-2]], [*a.data.shape[:-1], b.data.shape[-2]]
+    grad, of = (cx.broadcast_to(each, layouts, shape) for each in (grad, of))
+    operands = grad.filled(0).contiguous(), a.filled(0), b.filled(0), p, of.filled(1).contiguous()
+    return Padded(cx.on_data(*operands), a.layouts)
+
+
 def _require_rows(cx: Context, *operands: Any) -> None:
     if any(isinstance(x, Padded) and any(x.layouts[1:]) for x in operands):
         cx.refuse("has a rule only for a selection of whole samples")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmask._compat import joint
 from torchmask._compile.checks import check
 from torchmask._compile.fixed.context import Context, is_one, rule
-from torchmask._compile.fixed.layout import Layout, Padded, along, valid_slots
+from torchmask._compile.fixed.layout import Layout, Padded, along, extreme, valid_slots
 from torchmask._compile.fixed.rules.sources import (
     coordinates,
     in_place_layout,
@@ -223,9 +223,12 @@ def _index_reduce(
 @rule(aten.searchsorted.Tensor, aten.bucketize.Tensor)
 def _search(cx: Context, first: Padded, second: Padded, **options: Any) -> Padded:
     edges, values = (first, second) if cx.op is aten.searchsorted.Tensor else (second, first)
-    if edges.layouts[-1] or options.get("sorter") is not None:
-        cx.refuse("has no rule for searching in a selection")
+    if options.get("sorter") is not None:
+        cx.refuse("has no rule for a sorter")
     if edges.ndim > 1:
         edges, values = _beside(cx, -1, edges, values)
-    operands = (edges, values) if cx.op is aten.searchsorted.Tensor else (values, edges)
-    return Padded(cx.on_data(*operands, **options), values.layouts)
+    own, last = edges.layouts[-1], edges.ndim - 1
+    ordered = cx.compacted(edges, -1).filled(extreme(edges.data.dtype, highest=True), [last])
+    operands = (ordered, values) if cx.op is aten.searchsorted.Tensor else (values, ordered)
+    found = cx.on_data(*operands, **options)
+    return Padded(found.clamp(max=cx.tensor(own.length)) if own else found, values.layouts)

@@ -1,18 +1,24 @@
-"""Sorts. The elements are packed first, so that a stable sort keeps padding after an equal one."""
+"""Sorts and order statistics.
+
+The elements are packed first, so that a stable sort keeps padding after an equal one.
+"""
 
 import math
 from typing import Any
 
+import sympy
 import torch
+from torch import Tensor
 
-from torchmask._compile.fixed.context import Context, is_dynamic, rule
-from torchmask._compile.fixed.layout import Padded, extreme
+from torchmask._compile.fixed.context import Claim, Context, is_dynamic, rule
+from torchmask._compile.fixed.layout import Padded, along, extreme
+from torchmask._compile.fixed.rules.reductions import reduced
 
 aten = torch.ops.aten
 
 
 @rule(aten.sort.default, aten.sort.stable)
-def _sort(
+def sort(
     cx: Context, x: Padded, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> list[Padded]:
     x = cx.compacted(x, dim)
@@ -31,19 +37,68 @@ def _topk(
     cx.require(
         cx.layout_at(x, dim).length >= cx.counts.translate(k), "k is out of range for a selection"
     )
-    results = _sort(cx, x, dim, largest)
+    results = sort(cx, x, dim, largest)
     if not is_dynamic(k):
         return [each.with_layout(dim, None, each.data.narrow(dim, 0, k)) for each in results]
     first = cx.packed(cx.counts.translate(k), x.data.shape[dim])
     return [each.with_layout(dim, first) for each in results]
 
 
-@rule(aten.median.default)
+def flattened(cx: Context, x: Padded) -> Padded:
+    """A vector with a layout, though all of its slots may be valid."""
+    return Padded(x.data.reshape(-1), [cx.product(x.extents)])
+
+
+def _at_rank(ordered: list[Padded], ranks: Tensor, dim: int, keepdim: bool) -> list[Padded]:
+    shape = list(ordered[0].data.shape)
+    ranks = ranks.clamp(0, shape[dim] - 1)
+    shape[dim] = 1
+    found = [each.data.gather(dim, ranks.expand(shape)) for each in ordered]
+    dims = ordered[0].dims(dim)
+    return [reduced(ordered[0], x if keepdim else x.squeeze(dim), dims) for x in found]
+
+
+@rule(aten.kthvalue.default)
+def _kthvalue(cx: Context, x: Padded, k: Any, dim: int = -1, keepdim: bool = False) -> list[Padded]:
+    rank = cx.counts.translate(k)
+    for fact in (rank >= 1, cx.layout_at(x, dim).length >= rank):
+        cx.require(sympy.sympify(fact), "kthvalue(): k is out of range for a selection")
+    return _at_rank(sort(cx, x, dim), cx.tensor(rank - 1), dim, keepdim)
+
+
+@rule(aten.median.dim, aten.nanmedian.dim)
+def _median_along(cx: Context, x: Padded, dim: int, keepdim: bool = False) -> list[Padded]:
+    cx.require(cx.layout_at(x, dim).length >= 1, f"{cx.name()}(): the mask selects nothing")
+    return _middle(cx, x, dim, keepdim)
+
+
+def _middle(cx: Context, x: Padded, dim: int, keepdim: bool) -> list[Padded]:
+    """NaN is sorted last, and is the median unless it is to be skipped."""
+    ordered = sort(cx, x, dim)
+    values, count = ordered[0], cx.tensor(cx.layout_at(x, dim).length)
+    numbers = Padded(values.data == values.data, values.layouts).filled(False, values.dims(dim))
+    numbers = numbers.sum(dim, keepdim=True)
+    ranks = (numbers - 1) // 2
+    if cx.op.overloadpacket is aten.median:
+        ranks = torch.where(numbers < count, numbers, ranks)
+    return _at_rank(ordered, ranks, dim, keepdim)
+
+
+@rule(aten.median.default, aten.nanmedian.default)
 def _median(cx: Context, x: Padded) -> Padded:
-    if not x.data.is_floating_point():
-        cx.refuse("has no rule for integers")
-    layout = cx.product(x.extents)
-    flat = Padded(x.data.reshape(-1), [layout])
-    count = cx.tensor(layout.length)
-    middle = flat.filled(math.nan).sort().values[((count - 1) // 2).clamp(min=0).view(1)][0]
-    return Padded.whole(torch.where(flat.filled(0).isnan().any(), math.nan, middle))
+    flat = flattened(cx, x)
+    if not x.data.is_floating_point():  # a NaN as an integer is whatever the processor makes of it
+        cx.claims.append(Claim(flat.layouts[0].length >= 1, cx.node, cx.side))
+    return _middle(cx, flat, 0, keepdim=False)[0]
+
+
+@rule(aten.mode.default)
+def _mode(cx: Context, x: Padded, dim: int = -1, keepdim: bool = False) -> list[Padded]:
+    """The smallest of the most frequent values, at its last position."""
+    own = cx.layout_at(x, dim)
+    cx.require(own.length >= 1, "mode(): the mask selects nothing")
+    ordered = sort(cx, x, dim)
+    values, slots = ordered[0].data, along(own.iota(), dim, x.ndim)
+    starts = torch.where(values != values.roll(1, dim), slots, 0).cummax(dim).values
+    so_far = Padded(slots - starts, ordered[0].layouts).filled(-1, x.dims(dim))
+    return _at_rank(ordered, so_far.argmax(dim, keepdim=True), dim, keepdim)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from torchmask._compat import joint, symbols
-from torchmask._compile.checks import check
 from torchmask._compile.fixed import bools, bounds
 from torchmask._compile.fixed.context import Context, Result, is_dynamic, rule
 from torchmask._compile.fixed.layout import Layout, Padded
@@ -207,22 +206,3 @@ def _item(cx: Context, x: Padded) -> None:
         cx.sides_of_counts.setdefault(symbol, cx.side)
     else:
         cx.bind(traced, own)
-
-
-@rule(aten.bincount)
-def _bincount(cx: Context, x: Padded, weights: Padded | None = None, minlength: Any = 0) -> Padded:
-    length = cx.result.shape[0]
-    if is_dynamic(length):
-        cx.refuse("has a result whose size has no upper bound")
-    length, values = cx.number(length), x.filled(0).long()
-    check(x.data >= 0, "bincount takes no negative values", when=x.valid())
-    highest = Padded(x.data.long(), x.layouts).filled(-1).max()
-    cx.bind(cx.result.shape[0], cx.new_count((highest + 1).clamp(min=cx.number(minlength))))
-    terms = (
-        Padded(torch.ones_like(values), x.layouts)
-        if weights is None
-        else cx.aligned([x, weights])[0][1]
-    )
-    bins = torch.zeros(length, dtype=cx.result.dtype, device=cx.device)
-    places = values.clamp(0, length - 1)
-    return Padded.whole(bins.scatter_add(0, places, terms.filled(0).to(bins.dtype)))

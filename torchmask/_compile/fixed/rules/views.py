@@ -288,3 +288,27 @@ def _pad(cx: Context, x: Padded, amounts: list[Any], value: Any = 0) -> Padded:
             own = Layout("joined", valid, own.length + low + high)
         x = x.with_layout(dim, own)
     return Padded(cx.on_data(x, amounts, value), x.layouts)
+
+
+@rule(aten.unfold.default)
+def _unfold(cx: Context, x: Padded, dim: int, size: Any, step: Any) -> Padded:
+    if own := x.layouts[dim]:
+        if is_dynamic(size) or is_dynamic(step):
+            cx.refuse("has no rule for a window that depends on data")
+        wide, apart = symbols.expression(size), symbols.expression(step)
+        cx.require(own.length >= wide, "unfold(): the window is larger than the selection")
+        packed = cx.moved(x, dim, cx.packed(own.length, torch.sym_max(own.slots, size)))
+        data = packed.data.unfold(dim, size, step)
+        windows = cx.packed(symbols.FloorDiv(own.length - wide, apart) + 1, data.shape[dim % x.ndim])
+        return Padded(data, [*x.with_layout(dim, windows).layouts, None])
+    return Padded(cx.on_data(x, dim, size, step), [*x.layouts, None])
+
+
+@rule(aten.diagonal.default)
+def _diagonal(cx: Context, x: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
+    rest = [own for dim, own in enumerate(x.layouts) if dim not in x.dims([dim1, dim2])]
+    if layout := x.layouts[dim1] or x.layouts[dim2]:
+        if offset:
+            cx.refuse("has no rule for an offset in a selection")
+        x = cx.moved(cx.moved(x, dim1, layout), dim2, layout)
+    return Padded(x.data.diagonal(offset, dim1, dim2), [*rest, layout])

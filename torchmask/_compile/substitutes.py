@@ -1,0 +1,126 @@
+"""Functions that torch can trace only with a count in hand, written again so that it need not.
+
+Each takes the place of its namesake in dynamo's graph, before that is given its fake value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+from torchmask._compat import symbols
+from torchmask._compat.dynamo import example_of
+from torchmask._compile.checks import check
+from torchmask._compile.graph import name_of, side_of
+
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(["linear", "midpoint"], lambda ranks: ranks),
+    **{"lower": Tensor.floor, "higher": Tensor.ceil, "nearest": Tensor.round},
+}
+
+
+def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, how: str, skips_nan: bool) -> Tensor:
+    shares = q if isinstance(q, Tensor) else torch.full((), q, dtype=x.dtype, device=x.device)
+    if x.dtype not in (torch.float32, torch.float64) or shares.dtype != x.dtype or shares.dim() > 1:
+        raise RuntimeError("quantile() takes float32 or float64, and q of at most one dimension")
+    check((shares >= 0) & (shares <= 1), "quantile(): q must be from 0 to 1")
+    size = torch.scalar_tensor(x.numel(), dtype=torch.int64, device=x.device)
+    check(size > 0, "quantile(): the mask selects nothing")
+    ordered = (x.flatten() if dim is None else x.movedim(dim, -1)).sort().values
+    numbers = (~ordered.isnan()).sum(-1, keepdim=True)
+    last = torch.full_like(numbers, ordered.shape[-1] - 1)
+    if skips_nan:
+        ranks = (shares.view(-1) * (numbers - 1)).clamp(min=0)
+    else:  # the last element is then NaN
+        ranks = torch.where(numbers <= last, last.to(x.dtype), shares.view(-1) * last)
+    ranks = _ROUNDINGS[how](ranks)
+    found = ordered.gather(-1, ranks.long())
+    if how in ("linear", "midpoint"):
+        weights = ranks - ranks.long() if how == "linear" else torch.full_like(ranks, 0.5)
+        found = found.lerp(ordered.gather(-1, ranks.ceil().long()), weights)
+    found = found.movedim(-1, 0)
+    if keepdim:
+        found = found.view(-1, *[1] * x.dim()) if dim is None else found.unsqueeze(dim % x.dim() + 1)
+    return found if shares.dim() else found[0]
+
+
+def quantile(
+    input: Tensor, q: Any, dim: Any = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    return _quantile(input, q, dim, keepdim, interpolation, skips_nan=False)
+
+
+def nanquantile(
+    input: Tensor, q: Any, dim: Any = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    return _quantile(input, q, dim, keepdim, interpolation, skips_nan=True)
+
+
+def repeat_interleave(
+    input: Tensor, repeats: Tensor, dim: int | None = None, *, output_size: Any = None
+) -> Tensor:
+    """torch's own asks whether there is just one number of repeats."""
+    input, dim = (input.flatten(), 0) if dim is None else (input, dim)
+    repeats = repeats.expand(input.shape[dim])
+    check(repeats >= 0, "repeat_interleave(): a number of repeats is negative")
+    if output_size is not None:
+        check(repeats.sum() == output_size, "repeat_interleave(): the repeats miss output_size")
+    return input.index_select(dim, torch.repeat_interleave(repeats, output_size=output_size))
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    """With exactly `minlength` entries."""
+    if input.dim() != 1 or input.is_floating_point() or input.dtype == torch.bool:
+        raise RuntimeError("bincount takes a vector of integers")
+    input = input.long()
+    check(input >= 0, "bincount takes no negative values")
+    check(input < minlength, "bincount(): under static=True every value must be below minlength")
+    terms = torch.ones_like(input, dtype=torch.int64) if weights is None else weights.detach()
+    terms = terms if weights is None or terms.dtype == torch.float32 else terms.double()
+    return terms.new_zeros(minlength).scatter_add(0, input.clamp(0, minlength - 1), terms)
+
+
+def pad(input: Tensor, pad: list[Any], mode: str, value: Any) -> Tensor:
+    """With a count as the value."""
+    filler = torch.scalar_tensor(value, dtype=input.dtype, device=input.device)
+    is_old = functional.pad(torch.ones_like(input, dtype=torch.bool), pad)
+    return torch.where(is_old, functional.pad(input, pad), filler)
+
+
+def _with_a_vector_index(name: str) -> Callable[..., Tensor]:
+    """An index of no dimensions, as squeeze makes of one element, decomposes into an error."""
+
+    def call(input: Tensor, dim: int, index: Tensor, *args: Any, **options: Any) -> Tensor:
+        return getattr(input, name)(dim, index.view(1), *args, **options)  # type: ignore[no-any-return]
+
+    call.__name__ = name
+    return call
+
+
+def has_a_minlength(node: Node) -> bool:
+    given = example_of(node.args[2] if len(node.args) > 2 else node.kwargs.get("minlength"))
+    is_fixed = isinstance(given, (int, torch.SymInt)) and not symbols.counts_in(given)
+    return name_of(node) == "bincount" and is_fixed and symbols.hint(given) > 0
+
+
+def substitute(node: Node, fixes_bincounts: bool) -> None:
+    name, values = name_of(node), [example_of(each) for each in node.all_input_nodes]
+    found: Any = None
+    if name in ("quantile", "nanquantile") and symbols.counts_in(values[0].shape):
+        found = quantile if name == "quantile" else nanquantile
+    elif name == "repeat_interleave":
+        repeats = example_of(node.args[1] if len(node.args) > 1 else node.kwargs.get("repeats"))
+        is_selection = isinstance(repeats, Tensor) and symbols.counts_in(repeats.shape)
+        found = repeat_interleave if is_selection and repeats.dim() == 1 else None
+    elif name in ("index_select", "index_add", "index_add_") and len(node.args) > 2:
+        is_squeezed = side_of(node) and example_of(node.args[2]).dim() == 0 < values[0].dim()
+        found = _with_a_vector_index(name) if is_squeezed else None
+    elif getattr(node.target, "__name__", "") == "pad" and node.args[2:3] == ("constant",):
+        found = pad if symbols.counts_in([example_of(each) for each in node.args[3:]]) else None
+    elif fixes_bincounts and has_a_minlength(node):
+        found = bincount
+    if found and "out" not in node.kwargs:
+        node.op, node.target = "call_function", found
