@@ -49,6 +49,13 @@ def integer_division(x, m):
     return x * (7 // count + 7 % count) if count else x
 
 
+def operators_that_check_a_count(x, m):
+    if m.sum() <= 2:
+        rows = torchmask.pack(x, m, 2)[0]
+        return x.masked_scatter(m, rows * 2) + torchmask.unpack(x, m, rows)
+    return x
+
+
 def probabilities(x, m):
     chance = x.detach() * 0 + torch.where(m.any(), 1, 5)
     return x * chance.bernoulli() if m.any() else x
@@ -128,7 +135,7 @@ def two_names_for_one_tensor(x, m):
     *(index_out_of_range, integer_division, probabilities, check_inside_a_side),
     *(writes_on_both_sides, write_through_a_view, write_to_a_selection, write_to_the_condition),
     *(write_to_an_alias_after_the_merge, write_to_the_source_after_the_merge),
-    two_names_for_one_tensor,
+    *(two_names_for_one_tensor, operators_that_check_a_count),
 )
 def test_it_does_no_harm(function):
     assert_static(function)
@@ -236,12 +243,6 @@ def writes_beside_a_view(x, m, state):
     return x
 
 
-def packs(x, m, state):
-    if m.sum() < 2:
-        return torchmask.pack(x, m, 2)[0]
-    return x[:2]
-
-
 @pytest.mark.parametrize(
     ("function", "line", "cause"),
     [
@@ -252,7 +253,6 @@ def packs(x, m, state):
         (samples, 2, "multinomial could fail"),
         (reshapes_in_place, 2, "changes the shape"),
         (writes_beside_a_view, 1, "also uses a view of it"),
-        (packs, 2, "pack could fail"),
     ],
 )
 def test_what_cannot_be_kept_on_its_side_is_refused(function, line, cause):

@@ -5,6 +5,7 @@ For a longer search than the tests make: python test/helpers/branching_programs.
 """
 
 import contextlib
+import copy
 import random
 import re
 import sys
@@ -188,6 +189,41 @@ def source_of(seed, reads_everything=False):
     return "\n".join(["def program(x, y, w, i, m, k, e, state):", *writer.lines])
 
 
+def without_what_is_skipped(source, arguments):
+    """`source` with only the lines that eager code runs for these arguments."""
+    executed = {1}
+
+    def note_line(frame, event, _):
+        if frame.f_code.co_filename == "<string>":
+            executed.add(frame.f_lineno)
+            return note_line
+
+    function = programs.function_of(source, folded=folded)
+    arguments = [x.detach().clone() if torch.is_tensor(x) else copy.deepcopy(x) for x in arguments]
+    sys.settrace(note_line)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(None)
+    return "\n".join(
+        line
+        if number in executed or line.endswith("else:")
+        else re.sub(r"\S.*", "if False:" if line.endswith(":") else "pass", line)
+        for number, line in enumerate(source.splitlines(), 1)
+    )
+
+
+def verdict_on(source, calls, options):
+    """An assumption of static=True may fail, but not for a side that is not taken."""
+    function, asserted = programs.function_of(source, folded=folded), []
+    verdict = comparison.verdict_on(function, calls, asserted=asserted, **options)
+    if asserted:
+        pruned = programs.function_of(without_what_is_skipped(source, asserted[0]), folded=folded)
+        alone = comparison.verdict_on(pruned, asserted[:1], **options)
+        assert alone != comparison.PADDED, "an assumption fails on a side that is not taken"
+    return verdict
+
+
 def check(seed, backend="aot_eager"):
     """Raises AssertionError, or returns what became of the program."""
     chance, generator = random.Random(-seed - 1), torch.Generator().manual_seed(seed)
@@ -205,7 +241,7 @@ def check(seed, backend="aot_eager"):
     for reads_everything in (False, True):
         source = source_of(seed, reads_everything)
         try:
-            verdict = comparison.verdict_on(programs.function_of(source, folded=folded), calls, **options)
+            verdict = verdict_on(source, calls, options)
         except AssertionError as error:
             if reads_everything or "compiled code raises no error" not in str(error):
                 raise AssertionError(f"{trains=}, {options}\n{source}\n{error}") from error

@@ -58,9 +58,9 @@ def shared_error(verifier, arguments):
     of the compiler is raised."""
     try:
         verifier(*arguments)
-    except AssertionError:
-        raise
     except Exception as error:
+        if isinstance(error, AssertionError) and str(error).startswith("compiled code"):
+            raise
         ours = error.__cause__  # verify chains the two errors
         if ours is None or STATIC_REFUSAL in str(ours):
             raise ours or error from None
@@ -98,12 +98,14 @@ def _has_broken():
     return bool(counters["graph_break"] or counters["unimplemented"])
 
 
-def verdict_on(function, calls, reached=None, stops_at_stock=False, **options):
+def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=None, **options):
     """What became of `function` over the argument lists in `calls`, or an AssertionError. With
-    `stops_at_stock`, code that torchmask has left wholly to torch.compile gets no further call."""
+    `stops_at_stock`, code that torchmask has left wholly to torch.compile gets no further call.
+    `asserted` gets each argument list that fails an assumption."""
     torch.compiler.reset()
     counters.clear()
-    verifier, errors, is_asserted = torchmask.verify(function, **options), [], False
+    verifier, errors = torchmask.verify(function, **options), []
+    asserted = [] if asserted is None else asserted
     fixed, record = [], Decisions.note
 
     def note(decisions, verdict, entries):
@@ -118,7 +120,7 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, **options):
                 errors.append(shared_error(verifier, arguments))
             except AssertionError as problem:
                 if options.get("static") and ASSUMED in str(problem):
-                    is_asserted = True
+                    asserted.append(arguments)
                 elif _stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK
                 else:
@@ -127,7 +129,7 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, **options):
                 assert options.get("static") and STATIC_REFUSAL in str(refusal), refusal
                 assert "the rule for" not in str(refusal), refusal  # it crashed
                 return f"{REFUSED}: {str(refusal).splitlines()[1].partition(': ')[2][:110]}"
-    if is_asserted:
+    if asserted:
         return ASSERTED
     if all(errors):
         return ALWAYS_AN_ERROR

@@ -35,12 +35,20 @@ _OF_A_GENERATOR = (
     *("frame_state", "generator_exhausted", "f_code", "accept_prefix_inst"),
 )
 _EXAMPLES = ("value", "cm_obj")  # the empty object that stands for a new one
+_REAL_OBJECTS = (*_EXAMPLES, "f_globals", "wrapper_obj")
 _LEAVES = (kinds.ConstantVariable, kinds.SymNodeVariable, LazyVariableTracker)
 _PLAIN = {type(None), bool, int, str, kinds.ConstantVariable}
 _EQUAL_BY_VALUE = (
     *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
     *(types.MethodType, types.BuiltinMethodType),
 )
+
+
+class _Real:
+    """An object of the program's, which is neither copied nor looked into."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 def _is_object(value: Any) -> bool:
@@ -81,7 +89,8 @@ def _fields_of(owner: Any) -> Fields:
         return {"proxy": own["proxy"]}  # the rest follows the fake tensor
     if is_a(owner, InstructionTranslatorBase):
         return {name: _copied(own[name]) for name in _OF_A_GENERATOR if name in own}
-    return {name: _copied(value) for name, value in own.items() if name not in _CACHES}
+    kept = ((name, value) for name, value in own.items() if name not in _CACHES)
+    return {name: _Real(x) if name in _REAL_OBJECTS else _copied(x) for name, x in kept}
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -91,6 +100,9 @@ def _is_same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b):
         return False
+    if type(a) is _Real:
+        is_container = is_a(a.value, (list, dict, set))
+        return a.value is b.value or (not is_container and _is_same(a.value, b.value))
     if _is_iterator(a):
         return _is_same(list(copy.copy(a)), list(copy.copy(b)))
     if is_a(a, dict):
@@ -106,7 +118,7 @@ def _write(owner: Any, fields: Fields) -> None:
     own = vars(owner)
     for name, value in fields.items():
         now = own.get(name)
-        if name in own and _is_same(now, value):
+        if type(value) is _Real or (name in own and _is_same(now, value)):
             continue
         if type(now) is type(value) is list:  # an iterator may share it
             now[:] = value

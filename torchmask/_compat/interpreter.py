@@ -23,6 +23,8 @@ from torchmask._compat.bytecode import Flow
 from torchmask._compat.heap import Heap, Originals
 from torchmask._compat.variables import Variable
 
+_aten = torch.ops.aten
+_SIZES = (_aten.sym_size.int, _aten.sym_stride.int, _aten.sym_storage_offset, _aten.sym_storage_offset.default)
 _ERROR_OF_AN_OPERATOR = getattr(exc, "FakeTensorObservedException", ())  # since torch 2.12
 
 
@@ -41,8 +43,9 @@ class Director(Protocol):
 
     def add_node(self, graph: Graph, call: tuple[Any, ...], make: Callable[[], Node]) -> Node: ...
 
-    def reading_an_input(self) -> contextlib.AbstractContextManager[None]:
-        """Dynamo keeps what it builds for an input, wherever the first use was."""
+    def reading_an_input(self, of: Node | None = None) -> contextlib.AbstractContextManager[None]:
+        """Dynamo keeps what it builds for an input, or for a size `of` a node that a subgraph needs,
+        wherever the first use was."""
 
 
 class Checkpoint(NamedTuple):
@@ -114,9 +117,13 @@ class Interpreter:
             return value if own is value.node else self._proxy(own)
 
         def add_proxy(kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Any:
-            if kind.startswith("call"):
-                args, kwargs = map_aggregate(args, operand), dict(map_aggregate(kwargs, operand))
-            return create_proxy(kind, target, args, kwargs, *rest, **more)
+            is_lifted = tracer.graph is not self.graph and target in _SIZES
+            with contextlib.ExitStack() as stack:
+                if is_lifted:
+                    stack.enter_context(self._director.reading_an_input(args[0].node))
+                elif kind.startswith("call"):
+                    args, kwargs = map_aggregate(args, operand), dict(map_aggregate(kwargs, operand))
+                return create_proxy(kind, target, args, kwargs, *rest, **more)
 
         def add_node(op: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Node:
             make = functools.partial(create_node, op, target, args, kwargs, *rest, **more)

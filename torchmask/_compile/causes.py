@@ -34,6 +34,8 @@ _BREAKS = {
 
 def quoted(message: str) -> str:
     """The first line of one of torch's messages, with its explanation if it has one."""
+    if error := re.search(r"\): got (\w+Error\(.+)", message):  # of an operator, on fake tensors
+        message = error[1]
     explanation = re.search(r"Explanation: (.+)", message)
     lines = [message.strip().partition("\n")[0].rstrip("."), *(explanation.groups() if explanation else ())]
     return textwrap.shorten(". ".join(lines), _LONGEST_QUOTE, placeholder=" [...]").rstrip(".")
@@ -53,3 +55,8 @@ def of_a_missing_count(place: Place) -> Entry:
 def of_a_write(place: Place) -> Entry:
     reason = "a tensor that backward needs is written in place; torch's warning says which"
     return entry_at(place, reason, "Write to a clone() of it.")
+
+
+def of_a_crash(error: BaseException, place: Place) -> Entry:
+    reason = f"compiling both sides of a branch failed: {type(error).__name__}: {quoted(str(error))}"
+    return entry_at(place, reason, USE_WHERE)

@@ -172,6 +172,8 @@ class Trace:
         known = self._known_cause(cause, stack)
         failures = [Failure(known, [])] if known else self._failures
         of_dynamo = causes.of_a_break(str(cause), stack or self.frame.current_stack(), static)
+        if not (failures or frames.is_graph_break(error)) and self.branches and self.branches.sites:
+            failures = self._failure_with_branches(cause, stack)
         if static and not self.backend.explains:
             if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(cause):
                 entries = dict.fromkeys(str(each.entry) for each in failures) or [str(of_dynamo)]
@@ -184,6 +186,12 @@ class Trace:
         else:
             self._refuse_sites(failures or [Failure(of_dynamo, [])])
             self.frame.trace_again()
+
+    def _failure_with_branches(self, error: BaseException, stack: list[FrameSummary]) -> list[Failure]:
+        """Eager code may never take the side that is to blame, so the error is not the user's."""
+        paths = self.branches.paths  # type: ignore[union-attr]
+        branch = next(iter([*reversed(paths.open), *paths.merged.values()]), None)
+        return [Failure(causes.of_a_crash(error, stack or branch.stack), [])] if branch else []
 
     def _known_cause(self, error: BaseException, stack: list[FrameSummary]) -> Entry | None:
         fallback = next(iter(self.captured), None) or self.frame.current_stack()

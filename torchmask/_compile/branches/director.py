@@ -25,7 +25,7 @@ from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
 from torchmask._compile.branches.refusals import MOST_PATHS, Plan
 from torchmask._compile.branches.sides import Recorder
-from torchmask._compile.graph import name_of
+from torchmask._compile.graph import name_of, side_of
 from torchmask._compile.notes import Entry, Refusal, entry_at
 from torchmask._compile.substitutes import has_a_minlength, substitute
 
@@ -126,8 +126,12 @@ class Director:
     def is_on_a_side(self) -> bool:
         return self._recorder.side is not self._recorder.outside
 
-    def reading_an_input(self) -> contextlib.AbstractContextManager[None]:
-        return self._recorder.working_for(self._recorder.outside, [])
+    def reading_an_input(self, of: Node | None = None) -> contextlib.AbstractContextManager[None]:
+        recorder, number = self._recorder, side_of(of) if of else 0
+        if recorder.is_bookkeeping and of and recorder.side.graph is of.graph:
+            return contextlib.nullcontext()  # it is one of our own
+        side = next((x for x in recorder.side.and_outer() if x.number == number), recorder.side)
+        return recorder.working_for(side, side.extras)
 
     # Nodes
 

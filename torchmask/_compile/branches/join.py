@@ -21,7 +21,7 @@ from torchmask._compile.branches.sides import Copy, Recorder, Side, dtype_of, me
 from torchmask._compile.graph import side_of
 from torchmask._compile.notes import USE_WHERE, Place, Refusal
 
-_WITHOUT_A_RESULT = ("assert", "check", "require", "setitem", "log_api_usage")
+_WITHOUT_A_RESULT = ("assert", "check", "require", "setitem", "log_api_usage", "lazy_load")
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
@@ -159,7 +159,7 @@ class Join:
         sizes = []
         for of_dim in zip(*shapes, strict=True):
             if symbols.counts_in(of_dim):
-                sizes.append(self._number(list(of_dim), sides, self._device_of(nodes)))
+                sizes.append(self._number(list(of_dim), sides, self._device_of(nodes), ops.read_size))
             elif guard_or_false(of_dim[0] == of_dim[-1]):
                 sizes.append(None)
             else:
@@ -201,16 +201,16 @@ class Join:
             example_of(self._recorder.own(side, x)) if isinstance(x, Node) else x
             for x, side in zip(values, sides, strict=True)
         ]
-        return self._number(own, sides, self._device_of(values))
+        return self._number(own, sides, self._device_of(values), Tensor.item)
 
-    def _number(self, numbers: list[Any], sides: list[Side], device: torch.device) -> Node:
+    def _number(self, numbers: list[Any], sides: list[Side], device: torch.device, read: Any) -> Node:
         """An outer node for whichever of these numbers, one of each side's, is taken."""
         forms = [symbols.expression(each) for each in numbers]
         key = dtype_of(numbers[0]), *forms, *sides
         if key not in self._merged:
             known = self._outer_formula(forms, sides)
             self._merged[key] = (
-                self._new_number(numbers, sides, device)
+                self._new_number(numbers, sides, device, read)
                 if known is None
                 else self._recorder.formula(self._outer, known)
             )
@@ -230,7 +230,7 @@ class Join:
                     return candidate
         return None
 
-    def _new_number(self, numbers: list[Any], sides: list[Side], device: torch.device) -> Node:
+    def _new_number(self, numbers: list[Any], sides: list[Side], device: torch.device, read: Any) -> Node:
         recorder, dtype = self._recorder, dtype_of(numbers[0])
         if len(sides) == 1:  # a side that is not taken may hold a number that is out of range
             numbers = [numbers[0] if each is sides[0] else 0 for each in self._sides]
@@ -243,7 +243,7 @@ class Join:
                 tensors.append(recorder.emit(ops.as_tensor, own, device, dtype))
         chosen = self._choose(tensors, sides)
         with recorder.working_for(self._outer):
-            node = recorder.emit(Tensor.item, chosen)
+            node = recorder.emit(read, chosen)
         if dtype == torch.int64:
             symbols.limit_to_range_of(self._shape_env, example_of(node), numbers)
         return node

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._compat import fake, modes
+from torchmask._compat import fake, modes, symbols
 from torchmask._compile.checks import check
 
 NAMESPACE = "torchmask_branches"
@@ -34,7 +34,7 @@ def _define(name: str, arguments: str, traced: Any, backward: Any, note: Any) ->
 
 
 def _note_side(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.side = inputs[1]
+    ctx.shape, ctx.side = inputs[0].shape, inputs[1]
 
 
 def _note_shape(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -49,9 +49,11 @@ def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return strides
 
 
-def _resize_back(ctx: Any, grad: Tensor) -> Any:
-    strides = dense_strides(ctx.shape, range(grad.dim()))
-    return RESIZE(grad, ctx.shape, strides, not ctx.outward), None, None, None
+def _resized(grad: Tensor, shape: Sequence[Any], outward: bool) -> Tensor:
+    """A gradient may have a count for a size that was only assumed to equal it."""
+    if list(map(symbols.expression, grad.shape)) == list(map(symbols.expression, shape)):
+        return grad
+    return RESIZE(grad, shape, dense_strides(shape, range(grad.dim())), outward)
 
 
 # A side's own copy of a tensor from outside, and a tensor of the side's for use outside.
@@ -59,14 +61,14 @@ ENTER: Any = _define(
     "enter",
     "Tensor x, int side",
     lambda x, side: fake.placed_like(x),
-    lambda ctx, grad: (LEAVE(grad, ctx.side), None),
+    lambda ctx, grad: (LEAVE(_resized(grad, ctx.shape, outward=True), ctx.side), None),
     _note_side,
 )
 LEAVE: Any = _define(
     "leave",
     "Tensor x, int side",
     lambda x, side: fake.placed_like(x),
-    lambda ctx, grad: (ENTER(grad, ctx.side), None),
+    lambda ctx, grad: (_resized(ENTER(grad, ctx.side), ctx.shape, outward=False), None),
     _note_side,
 )
 # The same selection, with its sizes in the counts of the side or of the code outside it.
@@ -74,7 +76,7 @@ RESIZE: Any = _define(
     "resize",
     "Tensor x, SymInt[] sizes, SymInt[] strides, bool outward",
     lambda x, sizes, strides, outward: x.new_empty_strided(sizes, strides),
-    _resize_back,
+    lambda ctx, grad: (_resized(grad, ctx.shape, not ctx.outward), None, None, None),
     _note_shape,
 )
 
@@ -88,6 +90,10 @@ def as_tensor(number: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
 def new_number(number: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """The same value under a new symbol."""
     return as_tensor(number, device, dtype).item()
+
+
+def read_size(size: Tensor) -> Any:
+    return size.clamp(min=0).item()
 
 
 def _has_truth(condition: Tensor, truth: bool) -> Tensor:

@@ -20,11 +20,11 @@ _KEEP_VALUES = {
 _EXACT = (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64)
 
 
-def most_of(cx: Context, value: Any, steps: int = _MOST_STEPS) -> Any:
-    """An upper bound in the sizes of inputs, for values that are never negative. Otherwise None."""
+def most_of(cx: Context, value: Any, may_be_negative: bool = False, steps: int = _MOST_STEPS) -> Any:
+    """An upper bound in the sizes of inputs. None if there is none, or a value could be negative."""
     traced = value.meta.get("val") if isinstance(value, Node) else value
     if isinstance(traced, (int, float, *symbols.SYMBOLIC)):
-        return _most_of_number(cx, traced)
+        return _most_of_number(cx, traced, may_be_negative)
     first = next(iter(joint.leaves(traced)), None)
     if not isinstance(first, Tensor) or first.dtype not in _EXACT:
         return None
@@ -35,7 +35,9 @@ def most_of(cx: Context, value: Any, steps: int = _MOST_STEPS) -> Any:
     name, args = value.target.__name__.split(".")[0], value.args
 
     def most(operand: Any) -> Any:
-        return most_of(cx, operand, steps - 1)
+        keeps_order = name not in ("sum", "cumsum", "mul", "div", "floor_divide")
+        is_clamped = name == "clamp_min" and isinstance(args[1], int) and args[1] >= 0
+        return most_of(cx, operand, is_clamped or (may_be_negative and keeps_order), steps - 1)
 
     if name in _KEEP_VALUES and isinstance(traced, Tensor):
         return most(args[0])
@@ -59,12 +61,13 @@ def most_of(cx: Context, value: Any, steps: int = _MOST_STEPS) -> Any:
     return None
 
 
-def _most_of_number(cx: Context, number: Any) -> Any:
+def _most_of_number(cx: Context, number: Any, may_be_negative: bool = False) -> Any:
     formula, knowledge = cx.counts.translate(number), Knowledge(cx.counts, set())
     if formula.is_number:
-        return sympy.ceiling(formula) if formula.is_finite and formula >= 0 else None
-    is_counted = formula.is_integer and knowledge.implies(formula >= 0)
-    return knowledge.most(formula) if is_counted else None
+        is_usable = formula.is_finite and (may_be_negative or formula >= 0)
+        return sympy.ceiling(formula) if is_usable else None
+    is_usable = formula.is_integer and (may_be_negative or knowledge.implies(formula >= 0))
+    return knowledge.most(formula) if is_usable else None
 
 
 def _combined(operation: Any, bounds: list[Any]) -> Any:

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from torchmask._compat import symbols
 from torchmask._compile.branches.ops import ENTER, RESIZE
-from torchmask._compile.fixed.rules import is_source
+from torchmask._compile.fixed.rules import checks_for_itself, is_source
 from torchmask._compile.graph import is_foreign
 
 
@@ -41,7 +41,7 @@ def find_groups(graph: Graph) -> list[Group]:
         # A count that was taken to equal a constant no longer shows in the traced values.
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
         links = [*counts_at(node), *(each for each in numbers if each in parents)]
-        if links or is_source(node) or node.target is RESIZE:
+        if links or is_source(node) or checks_for_itself(node) or node.target is RESIZE:
             members.append(node)
             own = root(node)
             for link in links:

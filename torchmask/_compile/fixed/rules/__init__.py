@@ -21,6 +21,7 @@ from torchmask._compile.fixed.rules import (  # noqa: F401  (they fill the table
     sources,
     views,
 )
+from torchmask._compile.graph import side_of
 
 _SOURCES = {
     "nonzero",
@@ -55,6 +56,12 @@ def is_source(node: Node) -> bool:
     return name in _SOURCES or (
         torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()) and "unique" in name
     )
+
+
+def checks_for_itself(node: Node) -> bool:
+    """On one side of a branch these need their rules, whose checks can be turned off."""
+    names = ("masked_scatter", "masked_scatter_backward", "_pack", "unpack", "repeat_interleave", "histc")
+    return bool(side_of(node)) and _name(node.target) in names
 
 
 def describe(source: Node, options: Options) -> str:

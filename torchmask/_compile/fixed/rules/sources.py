@@ -110,6 +110,17 @@ def _masked_scatter(cx: Context, x: Padded, mask: Padded, source: Padded) -> Pad
     return Padded.whole(torch.where(mask.data, _spread(cx, mask, x, source), x.data))
 
 
+@rule(aten.masked_scatter_backward)
+def _masked_scatter_backward(cx: Context, grad: Padded, mask: Padded, sizes: Any) -> Padded:
+    if any(grad.layouts) or any(mask.layouts):
+        cx.refuse("has no rule for writing into a selection")
+    layout = in_place_layout(cx, mask, cx.argument(1), grad.data.shape)
+    shape, layouts = cx.new_shape(cx.result.shape)
+    positions = cx.product([own or size for own, size in zip(layouts, shape, strict=True)]).positions
+    used = grad.data.reshape(-1)[layout.slots_of(positions)]
+    return Padded(torch.where(positions < cx.tensor(layout.length), used, 0).view(shape), layouts)
+
+
 def _rows_of(cx: Context, x: Padded, mask: Padded) -> tuple[Padded, Layout]:
     if any(x.layouts) or any(mask.layouts) or mask.ndim == 0:
         cx.refuse("has no rule for a selection of a selection")
