@@ -33,7 +33,7 @@ test-cuda: build $(VENV)/test.installed
 	$(WORKERS) $(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
 
 # Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
-SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-tests
+SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-branches sweep-tests
 .PHONY: $(SWEEPS)
 sweep: $(SWEEPS)
 $(SWEEPS): build $(VENV)/test.installed
@@ -49,6 +49,9 @@ sweep-inductor:
 
 sweep-programs:
 	$(PY) test/helpers/programs.py --count 5000 $(SWEEP_ARGS)
+
+sweep-branches:
+	$(PY) test/helpers/branching_programs.py --count 5000 $(SWEEP_ARGS)
 
 sweep-tests:
 	TORCHMASK_TEST_IN_FULL=1 $(PY) -m tools.phases test-cpu test-cuda

@@ -26,6 +26,7 @@ from bench import (
     statistics,
     sweep,
     targets,
+    whole_models,
 )
 from bench.measure import OURS, STOCK, Case, measure, peak_scratch
 
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "compile": compiled.cases,
     "machinery": compiled.machinery,
     "models": models.cases,
+    "static": whole_models.cases,
 }
 ROUNDS = {"targets": 61, "filters": 31, "streams": 31, "models": 31}
 

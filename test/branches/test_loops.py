@@ -51,7 +51,9 @@ def over_a_list_of_indices(x, m):
     return x
 
 
-@each_of(over_a_selection, over_a_range, with_enumerate_and_zip, that_appends, over_a_list_of_indices)
+@each_of(
+    over_a_selection, over_a_range, with_enumerate_and_zip, that_appends, over_a_list_of_indices
+)
 def test_a_loop_is_unrolled(function):
     assert_static(function)
 

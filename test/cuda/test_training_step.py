@@ -34,15 +34,10 @@ def step(loss_of, model, inputs):
     return loss.detach()
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("capacity", [None, 68])
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.hardware("runs Triton"))]
-)
-def test_a_whole_training_step_replays_with_new_masks(backend, capacity):
+def assert_replays(loss_of, **options):
     eager = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 7)).double()
     model, inputs = copy.deepcopy(eager).cuda(), [each.cuda() for each in batch(2)]
-    compiled = torchmask.compile(detection_loss, static=True, capacity=capacity, backend=backend)
+    compiled = torchmask.compile(loss_of, static=True, **options)
     graph, loss = capture(lambda: step(compiled, model, inputs))
     model.load_state_dict(eager.state_dict())
     for highest_label in (2, 0, 1):  # with 0, nothing is positive
@@ -50,5 +45,33 @@ def test_a_whole_training_step_replays_with_new_masks(backend, capacity):
         for held, each in zip(inputs, new, strict=True):
             held.copy_(each)
         graph.replay()
-        assert_close(loss, step(detection_loss, eager, new))
+        assert_close(loss, step(loss_of, eager, new))
     assert_close([x.detach() for x in model.parameters()], [x.detach() for x in eager.parameters()])
+
+
+def routed_loss(model, features, boxes, labels):
+    if (labels > 2).any():
+        raise ValueError("there are three classes")
+    outputs, loss = model(features), features.new_zeros(())
+    for label in torch.stack([(labels == each).any() for each in range(3)]).nonzero():
+        loss = loss + outputs[labels == label[0]].amax() * (label[0] + 1)
+    error = outputs[labels > 0, :4] - boxes[labels > 0]
+    if len(error) == 0:
+        return loss
+    return loss + (error.square().mean().log() if labels.max() == 2 else error.abs().mean())
+
+
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.hardware("runs Triton"))]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("capacity", [None, 68])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_whole_training_step_replays_with_new_masks(backend, capacity):
+    assert_replays(detection_loss, capacity=capacity, backend=backend)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_replay_takes_the_other_side_of_a_branch(backend):
+    assert_replays(routed_loss, backend=backend)

@@ -1,7 +1,7 @@
 """Puts the steps of programs.py into branches and loops on data, and holds static=True against eager
 code on them.
 
-For a longer search than the tests make: python test/helpers/branching_programs.py --count 5000
+For a longer search than the tests make: make sweep-branches
 """
 
 import contextlib
@@ -71,7 +71,10 @@ class Writer(programs.Writer):
     @contextlib.contextmanager
     def block(self, head):
         self.write(head + ":")
-        before, self.indent = {kind: list(x) for kind, x in self.values.items()}, self.indent + "    "
+        before, self.indent = (
+            {kind: list(x) for kind, x in self.values.items()},
+            self.indent + "    ",
+        )
         yield
         self.values, self.indent = before, self.indent[:-4]
 
@@ -113,7 +116,9 @@ class Writer(programs.Writer):
         kind = self.chance.choice(["rows", "vector", "dense", "dense"])
         name = self.filled(f"{{{kind}}}")
         with self.block(f"if {self.condition()}"):
-            text = self.filled(f"{{{kind}}}") if self.chance.random() < 0.2 else self.expression(kind)
+            text = (
+                self.filled(f"{{{kind}}}") if self.chance.random() < 0.2 else self.expression(kind)
+            )
             self.write(f"{name} = {text}")
         if self.chance.random() < 0.4:
             self.add(None)
@@ -144,7 +149,9 @@ class Writer(programs.Writer):
         head, item = self.chance.choice(list(SEQUENCES.items()))
         with self.block(f"for {self.filled(head)}"):
             if self.chance.random() < 0.5:
-                with self.block(f"if {item} > 0 and k[4]" if self.chance.random() < 0.3 else "if k[1]"):
+                with self.block(
+                    f"if {item} > 0 and k[4]" if self.chance.random() < 0.3 else "if k[1]"
+                ):
                     self.write(self.chance.choice(["break", "continue"]))
             target = self.chance.choice([self.result(), self.values["dense"][-1] + "[0]"])
             self.write(f"{target} = {target} * 0.5 + {item}")

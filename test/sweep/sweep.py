@@ -22,6 +22,7 @@ RULE_NAMES = set(map(comparison.name_of, RULES.values()))
 TAKE_NO_LAYOUT = {
     "pointwise._scalar_tensor",
     "sources._item",
+    "sources._masked_scatter_backward",
     "sources._mask_indices_dynamic",
     "sources._pack",
     "sources._pack_dynamic",

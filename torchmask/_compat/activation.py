@@ -30,7 +30,9 @@ class Registers(NamedTuple):
 
 
 class Activation:
-    def __init__(self, translator: Any, caller: "Activation | None", flows: dict[int, Flow]) -> None:
+    def __init__(
+        self, translator: Any, caller: "Activation | None", flows: dict[int, Flow]
+    ) -> None:
         self.translator, self.caller, self._flows = translator, caller, flows
         self.depth: int = caller.depth + 1 if caller else 0
         self.code = translator.f_code
@@ -130,7 +132,9 @@ class Activation:
     def restore(self, registers: Registers) -> None:
         shared = self.translator.symbolic_globals
         for name, value in registers.all.items():
-            setattr(self.translator, name, value.copy() if type(value) in (list, dict, set) else value)
+            setattr(
+                self.translator, name, value.copy() if type(value) in (list, dict, set) else value
+            )
         shared.clear()
         shared.update(self.translator.symbolic_globals)
         self.translator.symbolic_globals = shared

@@ -48,7 +48,9 @@ def is_known_to_hold(condition: Any) -> bool:
     """For an argument of a node of the joint graph."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(condition.meta["val"] if isinstance(condition, Node) else condition)
+    return statically_known_true(
+        condition.meta["val"] if isinstance(condition, Node) else condition
+    )
 
 
 def mutates(op: Any) -> bool | None:

@@ -154,7 +154,9 @@ class Heap:
     def __init__(self, effects: Any, originals: Originals, roots: Iterable[Any]) -> None:
         self._originals = originals
         self.attributes = {x: dict(own) for x, own in effects.store_attr_mutations.items()}
-        self.kinds = {x: dict(own) for x, own in vars(effects).get("attr_mutation_kinds", {}).items()}
+        self.kinds = {
+            x: dict(own) for x, own in vars(effects).get("attr_mutation_kinds", {}).items()
+        }
         self.hooks = len(effects.tensor_hooks)
         self.objects: dict[int, tuple[Any, Fields]] = {}
         pending = [*roots, *filter(is_the_callers, self.attributes), *originals.changed(effects)]
@@ -179,7 +181,10 @@ class Heap:
         return (found and found[1]) or _fields_of(owner)
 
     def restore(self, effects: Any) -> None:
-        for owner in (*(each for each, _ in self.objects.values()), *self._originals.changed(effects)):
+        for owner in (
+            *(each for each, _ in self.objects.values()),
+            *self._originals.changed(effects),
+        ):
             _write(owner, self.fields_of(owner))
         effects.store_attr_mutations = {x: dict(own) for x, own in self.attributes.items()}
         if self.kinds or hasattr(effects, "attr_mutation_kinds"):
@@ -277,7 +282,9 @@ class Merger:
                 raise Different(f"both sides may change a {_name_of(a)}")
             self._merged[key] = b
         elif (leaf := self._merge_leaves(a, b, self._is_stored)) is not None:
-            if leaf not in given and any(x in heap.attributes for x in given for heap in self._heaps):
+            if leaf not in given and any(
+                x in heap.attributes for x in given for heap in self._heaps
+            ):
                 raise Different("one side gives a tensor with attributes of its own")
             self._merged[key] = leaf
         elif len(given) == 1 and (not _is_object(given[0]) or self._is_old(given[0])):
@@ -285,7 +292,9 @@ class Merger:
         elif len({type(each) for each in given}) == 1 and _is_object(given[0]):
             self._merge_objects(key, a, b)
         else:
-            names = [repr(x.value) if is_a(x, kinds.ConstantVariable) else _name_of(x) for x in given]
+            names = [
+                repr(x.value) if is_a(x, kinds.ConstantVariable) else _name_of(x) for x in given
+            ]
             raise Different(f"one side gives {names[0]} and the other {names[-1]}")
 
     def _merge_objects(self, key: tuple[int, int], a: Any, b: Any) -> Any:

@@ -24,7 +24,12 @@ from torchmask._compat.heap import Heap, Originals
 from torchmask._compat.variables import Variable
 
 _aten = torch.ops.aten
-_SIZES = (_aten.sym_size.int, _aten.sym_stride.int, _aten.sym_storage_offset, _aten.sym_storage_offset.default)
+_SIZES = (
+    _aten.sym_size.int,
+    _aten.sym_stride.int,
+    _aten.sym_storage_offset,
+    _aten.sym_storage_offset.default,
+)
 _ERROR_OF_AN_OPERATOR = getattr(exc, "FakeTensorObservedException", ())  # since torch 2.12
 
 
@@ -116,13 +121,18 @@ class Interpreter:
             own = self._director.operand(value.node)
             return value if own is value.node else self._proxy(own)
 
-        def add_proxy(kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Any:
+        def add_proxy(
+            kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+        ) -> Any:
             is_lifted = tracer.graph is not self.graph and target in _SIZES
             with contextlib.ExitStack() as stack:
                 if is_lifted:
                     stack.enter_context(self._director.reading_an_input(args[0].node))
                 elif kind.startswith("call"):
-                    args, kwargs = map_aggregate(args, operand), dict(map_aggregate(kwargs, operand))
+                    args, kwargs = (
+                        map_aggregate(args, operand),
+                        dict(map_aggregate(kwargs, operand)),
+                    )
                 return create_proxy(kind, target, args, kwargs, *rest, **more)
 
         def add_node(op: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any) -> Node:

@@ -109,7 +109,9 @@ def order_of_dims(tensor: torch.Tensor) -> list[int]:
 
 def truth_of(number: Any) -> Any:
     """The condition under which Python takes a symbolic number to be true."""
-    return expression(number) if isinstance(number, torch.SymBool) else sympy.Ne(expression(number), 0)
+    return (
+        expression(number) if isinstance(number, torch.SymBool) else sympy.Ne(expression(number), 0)
+    )
 
 
 def known_truth(shape_env: Any, condition: Any) -> bool | None:
@@ -126,7 +128,9 @@ def assume(shape_env: Any, fact: Any) -> None:
     if len(fact.free_symbols) == 1:
         (count,) = fact.free_symbols
         if (lowest := shape_env.var_to_range[count].lower).is_Integer:
-            allowed = (lowest + n for n in range(4) if fact.xreplace({count: lowest + n}) != sympy.false)
+            allowed = (
+                lowest + n for n in range(4) if fact.xreplace({count: lowest + n}) != sympy.false
+            )
             shape_env.guard_or_defer_runtime_assert(count >= next(allowed, lowest), _ASSUMED)
     if known_truth(shape_env, fact) is None:
         shape_env.guard_or_defer_runtime_assert(fact, _ASSUMED)
@@ -137,7 +141,9 @@ def _limit(shape_env: Any, symbol: Any, bounds: Any) -> None:
         ends = (bounds.lower, bounds.upper)
         low, high = (int(x) if x.is_Integer and abs(x) < _NO_LIMIT else None for x in ends)
         known = ValueRanges.unknown_int()
-        own = ValueRanges(known.lower if low is None else low, known.upper if high is None else high)
+        own = ValueRanges(
+            known.lower if low is None else low, known.upper if high is None else high
+        )
         shape_env._update_var_to_range(symbol, own)
 
 

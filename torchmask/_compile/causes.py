@@ -37,7 +37,10 @@ def quoted(message: str) -> str:
     if error := re.search(r"\): got (\w+Error\(.+)", message):  # of an operator, on fake tensors
         message = error[1]
     explanation = re.search(r"Explanation: (.+)", message)
-    lines = [message.strip().partition("\n")[0].rstrip("."), *(explanation.groups() if explanation else ())]
+    lines = [
+        message.strip().partition("\n")[0].rstrip("."),
+        *(explanation.groups() if explanation else ()),
+    ]
     return textwrap.shorten(". ".join(lines), _LONGEST_QUOTE, placeholder=" [...]").rstrip(".")
 
 
@@ -58,5 +61,7 @@ def of_a_write(place: Place) -> Entry:
 
 
 def of_a_crash(error: BaseException, place: Place) -> Entry:
-    reason = f"compiling both sides of a branch failed: {type(error).__name__}: {quoted(str(error))}"
+    reason = (
+        f"compiling both sides of a branch failed: {type(error).__name__}: {quoted(str(error))}"
+    )
     return entry_at(place, reason, USE_WHERE)

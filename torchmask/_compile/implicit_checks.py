@@ -16,7 +16,13 @@ from torchmask._compat.dynamo import example_of
 from torchmask._compile.assumptions import domain_of
 from torchmask._compile.branches.ops import as_tensor, new_number
 from torchmask._compile.checks import check
-from torchmask._compile.graph import counts_of, dims_taken_not_to_be_one, name_of, side_of, tag_with_side
+from torchmask._compile.graph import (
+    counts_of,
+    dims_taken_not_to_be_one,
+    name_of,
+    side_of,
+    tag_with_side,
+)
 from torchmask._compile.notes import ASSUMED
 
 # By a part of a function's name, the first dimension from which none may be empty.

@@ -67,7 +67,9 @@ class WrittenInputs:
             earlier.append(span)
         return found
 
-    def guarding(self, compiled: Callable[..., Any], static: bool, has_branches: bool) -> Callable[..., Any]:
+    def guarding(
+        self, compiled: Callable[..., Any], static: bool, has_branches: bool
+    ) -> Callable[..., Any]:
         """`compiled`, but a call whose inputs overlap in another way runs the graph eagerly."""
         if not self._written or len(self._examples) < 2:
             return compiled

@@ -31,5 +31,9 @@ class Report:
         for (verdict, each), place in zip(rows, places, strict=True):
             code = linecache.getline(each.file, each.line).strip()
             lines.append(f"{verdict:<8} {place:<{width}}  {code}")
-            lines += [f"{'':<{width + 11}}{text}" for text in (each.reason, each.advice, each.caller) if text]
+            lines += [
+                f"{'':<{width + 11}}{text}"
+                for text in (each.reason, each.advice, each.caller)
+                if text
+            ]
         return "\n".join(lines)

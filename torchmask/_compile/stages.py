@@ -12,6 +12,7 @@ from torchmask._compile import hazards, recompute
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
+from torchmask._compile.gradients import gate_gradients
 from torchmask._compile.graph import counts_of, is_foreign, masks_in, side_of, site_of
 from torchmask._compile.head import rewrite_heads
 from torchmask._compile.implicit_checks import add_implicit_checks
@@ -19,7 +20,6 @@ from torchmask._compile.notes import USE_WHERE, Entry, Failure, Refusal, entry_a
 from torchmask._compile.overlap import WrittenInputs
 from torchmask._compile.rewrite import rewrite
 from torchmask._compile.trace import Trace
-from torchmask._compile.gradients import gate_gradients
 from torchmask._library import source_digest
 
 Compiler = Callable[..., Any]
@@ -128,7 +128,9 @@ def _keeping_impure_calls_apart(nodes: list[Node]) -> Any:
 def _messages_of(trace: Trace, nodes: list[Node]) -> list[tuple[Any, set[Any], str]]:
     checks = trace.branches.paths.checks if trace.branches else []
     on_counts = [(fact, message) for _, fact, message in checks if fact is not None]
-    sites = {x: site_of(node) for node in reversed(nodes * bool(on_counts)) for x in counts_of(node)}
+    sites = {
+        x: site_of(node) for node in reversed(nodes * bool(on_counts)) for x in counts_of(node)
+    }
     return [(x, {sites.get(each) for each in symbols.counts_in(x)}, text) for x, text in on_counts]
 
 

@@ -22,7 +22,9 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, how: str, skips_nan: bool) -> Tensor:
+def _quantile(
+    x: Tensor, q: Any, dim: int | None, keepdim: bool, how: str, skips_nan: bool
+) -> Tensor:
     shares = q if isinstance(q, Tensor) else torch.full((), q, dtype=x.dtype, device=x.device)
     if x.dtype not in (torch.float32, torch.float64) or shares.dtype != x.dtype or shares.dim() > 1:
         raise RuntimeError("quantile() takes float32 or float64, and q of at most one dimension")
@@ -43,7 +45,9 @@ def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, how: str, skips
         found = found.lerp(ordered.gather(-1, ranks.ceil().long()), weights)
     found = found.movedim(-1, 0)
     if keepdim:
-        found = found.view(-1, *[1] * x.dim()) if dim is None else found.unsqueeze(dim % x.dim() + 1)
+        found = (
+            found.view(-1, *[1] * x.dim()) if dim is None else found.unsqueeze(dim % x.dim() + 1)
+        )
     return found if shares.dim() else found[0]
 
 

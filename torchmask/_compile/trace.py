@@ -20,7 +20,15 @@ from torchmask._compile import assumptions, causes
 from torchmask._compile.branches.director import Director
 from torchmask._compile.decisions import Verdict
 from torchmask._compile.graph import counts_of, site_of, tag_with_site
-from torchmask._compile.notes import DRAWS_DIFFER, STATIC_REFUSAL, USE_STATIC, Entry, Failure, Refusal, entry_at
+from torchmask._compile.notes import (
+    DRAWS_DIFFER,
+    STATIC_REFUSAL,
+    USE_STATIC,
+    Entry,
+    Failure,
+    Refusal,
+    entry_at,
+)
 from torchmask._compile.substitutes import substitute
 
 if TYPE_CHECKING:
@@ -166,7 +174,9 @@ class Trace:
     def _recover_from(self, error: Exception) -> None:
         """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
         cause, static = frames.cause_of(error), self.backend.static
-        if frames.turn_off_if_misfit(cause) or (self.branches and self.branches.learns_from_a_failure()):
+        if frames.turn_off_if_misfit(cause) or (
+            self.branches and self.branches.learns_from_a_failure()
+        ):
             self.frame.trace_again()
         stack = frames.stack_of(error) or frames.stack_of(cause)
         known = self._known_cause(cause, stack)
@@ -187,7 +197,9 @@ class Trace:
             self._refuse_sites(failures or [Failure(of_dynamo, [])])
             self.frame.trace_again()
 
-    def _failure_with_branches(self, error: BaseException, stack: list[FrameSummary]) -> list[Failure]:
+    def _failure_with_branches(
+        self, error: BaseException, stack: list[FrameSummary]
+    ) -> list[Failure]:
         """Eager code may never take the side that is to blame, so the error is not the user's."""
         paths = self.branches.paths  # type: ignore[union-attr]
         branch = next(iter([*reversed(paths.open), *paths.merged.values()]), None)

@@ -45,7 +45,9 @@ class Aliases:
         return self._merged[memory].could_be if memory in self._merged else frozenset([memory])
 
     def _sites(self, *memories: Memory) -> frozenset[Site]:
-        return frozenset(x for each in memories if each in self._merged for x in self._merged[each].sites)
+        return frozenset(
+            x for each in memories if each in self._merged for x in self._merged[each].sites
+        )
 
     def is_merged(self, tensor: Tensor) -> bool:
         return self._memory(tensor) in self._merged
@@ -79,7 +81,9 @@ class Aliases:
         blamed: set[Site] = set()
         for time, node, written in self._writes:
             could_be = self._could_be(written)
-            others = [x for x, own in self._merged.items() if own.time < time and own.could_be & could_be]
+            others = [
+                x for x, own in self._merged.items() if own.time < time and own.could_be & could_be
+            ]
             for other in {*others, *could_be} - {written}:
                 if last_use.get(other, 0) >= time and not fake.is_erased(node):
                     blamed |= self._sites(written, other)

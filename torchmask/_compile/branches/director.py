@@ -4,12 +4,12 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from torchmask._compat import symbols, variables
 from torchmask._compat.activation import Activation
@@ -67,7 +67,11 @@ def _data_in(variable: Variable) -> Node | None:
     node = variables.node_of(variable)
     value = example_of(node)
     if isinstance(value, Tensor):
-        return node if symbols.expression(value.numel()) == 1 or symbols.counts_in(value.shape) else None
+        return (
+            node
+            if symbols.expression(value.numel()) == 1 or symbols.counts_in(value.shape)
+            else None
+        )
     return node if symbols.counts_in(value) else None
 
 
@@ -180,7 +184,9 @@ class Director:
             return self._jump(own, run)
         elif name == "GET_ITER" and self._loops.is_selection(own.stack[-1]) and self._takes(own):
             own.stack[-1] = self._loops.over_a_selection(own.stack[-1])
-        elif name == "UNARY_NOT" and isinstance(example_of(node := _data_in(own.stack[-1])), Tensor):
+        elif name == "UNARY_NOT" and isinstance(
+            example_of(node := _data_in(own.stack[-1])), Tensor
+        ):
             own.arrive()
             own.stack[-1] = self.interpreter.variable_of(self._recorder.emit(_is_zero, node))
             own.go_to(own.index + 1)
@@ -267,13 +273,17 @@ class Director:
                 own.stack[-1] = variables.constant(known)
             return
         value = example_of(index)
-        is_real = isinstance(value, torch.SymFloat) or (isinstance(value, Tensor) and value.is_floating_point())
+        is_real = isinstance(value, torch.SymFloat) or (
+            isinstance(value, Tensor) and value.is_floating_point()
+        )
         if is_real or not variables.is_sequence(own.stack[-2]):
             return
         self.paths.save_start()
         emit, length = self._recorder.emit, len(own.items_of(own.stack[-2]))
         if length > MOST_PATHS:
-            reason = f"a number from a tensor picks one of {length} items, and the limit is {MOST_PATHS}"
+            reason = (
+                f"a number from a tensor picks one of {length} items, and the limit is {MOST_PATHS}"
+            )
             raise Refusal(reason, "Stack the items, and index that tensor.")
         if isinstance(value, torch.SymBool):
             index = emit(torch.sym_ite, index, 1, 0)
@@ -306,7 +316,9 @@ class Director:
         own = self.interpreter.activation
         if own.caller is None:
             self._recorder.restore_replayed()
-            self.interpreter.heap(own.stack).replace_items(self.interpreter.effects, self._as_result)
+            self.interpreter.heap(own.stack).replace_items(
+                self.interpreter.effects, self._as_result
+            )
             own.stack[-1] = self._as_result(own.stack[-1])
             if self.paths.merged or symbols.has_counts(self._frame.shape_env):
                 self.interpreter.skip_ddps_split()
@@ -327,7 +339,10 @@ class Director:
             return variables.constant(None)
         if kwargs or self._is_refused(self._frame.current_site()):
             return None
-        plain, (owner, name) = variables.function_of(function), variables.method_of(function) or (None, "")
+        plain, (owner, name) = (
+            variables.function_of(function),
+            variables.method_of(function) or (None, ""),
+        )
         if owner is not None and variables.node_of(owner):
             plain, args = getattr(Tensor, name, None), [owner, *args]
         if plain is logging.getLogger and all(map(variables.text_of, args)):

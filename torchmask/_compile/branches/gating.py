@@ -102,7 +102,11 @@ class Sides:
     def draws(self) -> list[Entry]:
         seeded = torch.Tag.nondeterministic_seeded
         nodes = self._nodes_on_sides()
-        return [entry_at(x, DRAWS_DIFFER) for x in nodes if seeded in getattr(x.target, "tags", ()) and harmless.draws(x)]
+        return [
+            entry_at(x, DRAWS_DIFFER)
+            for x in nodes
+            if seeded in getattr(x.target, "tags", ()) and harmless.draws(x)
+        ]
 
     def gate_operands(self) -> None:
         """Where its side is not taken, an assert holds, an index is 0 and a divisor is 1."""
@@ -117,7 +121,10 @@ class Sides:
                     if not isinstance(operand.meta.get("val"), Tensor):
                         return operand
                     with tracer.in_place_of(node, like=node):
-                        taken, value = tracer.adopt(self.taken(side_of(node))), tracer.adopt(operand)
+                        taken, value = (
+                            tracer.adopt(self.taken(side_of(node))),
+                            tracer.adopt(operand),
+                        )
                         return tracer.node_of(torch.where(taken, value, value.new_full((), safe)))
 
                 node.update_arg(position, map_arg(node.args[position], gated))
@@ -129,7 +136,10 @@ class Sides:
             graph.erase_node(marker)
         for node in sorted([*find(target=ENTER), *find(target=LEAVE)]):
             joint.remove_copy(node)
-        for node in (*find(target=torch.ops.aten.view.default), *find(target=joint.UNCHECKED_VIEW.default)):
+        for node in (
+            *find(target=torch.ops.aten.view.default),
+            *find(target=joint.UNCHECKED_VIEW.default),
+        ):
             if joint.is_backward(node):  # a gate makes an expanded gradient dense
                 node.target = torch.ops.aten.reshape.default
         graph.eliminate_dead_code()

@@ -66,19 +66,25 @@ def is_known(node: Node) -> bool:
         namespace == "prims"
         or name in (*_NAMES, *_SAFE_OPERANDS, *_DIVISIONS)
         or (namespace == "aten" and (op.is_view or torch.Tag.pointwise in op.tags))
-        or (namespace == "aten" and "unpool" not in name and any(x in name for x in _PARTS_OF_NAMES))
+        or (
+            namespace == "aten" and "unpool" not in name and any(x in name for x in _PARTS_OF_NAMES)
+        )
     )
 
 
 def draws(node: Node) -> bool:
     """For an operator that is tagged as random, as attention is even without dropout."""
-    return "_scaled_dot_product_" not in _name(node) or any(type(x) is float and x for x in node.args)
+    return "_scaled_dot_product_" not in _name(node) or any(
+        type(x) is float and x for x in node.args
+    )
 
 
 def safe_operands(node: Node) -> Iterator[tuple[int, Any]]:
     name, result = _name(node), node.meta.get("val")
     yield from _SAFE_OPERANDS.get(name, ())
-    is_whole = isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
+    is_whole = isinstance(result, Tensor) and not (
+        result.is_floating_point() or result.is_complex()
+    )
     if name in _DIVISIONS and is_whole:
         yield 1, 1
     if name == "bernoulli":  # its probabilities are checked

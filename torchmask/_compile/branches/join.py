@@ -86,13 +86,19 @@ class Join:
         sides = [side for _, side in given]
         kinds = {_KINDS.get(type(x), type(x)) for x in map(example_of, values)}
         if all(isinstance(example_of(each), Tensor) for each in values):
-            if is_stored and values[0] is not values[-1] and any(map(variables.is_parameter, (a, b))):
+            if (
+                is_stored
+                and values[0] is not values[-1]
+                and any(map(variables.is_parameter, (a, b)))
+            ):
                 raise Different("one side stores a parameter")
             merged = self._tensors(values, sides)
         elif len(kinds) == 1 and kinds <= {int, float, bool}:
             merged = self._numbers(values, sides, is_stored)
         elif is_stored and _is_a_stored_count(values):
-            tensors = [self._as_tensor(x, side, values) for x, side in zip(values, sides, strict=True)]
+            tensors = [
+                self._as_tensor(x, side, values) for x, side in zip(values, sides, strict=True)
+            ]
             merged = self._choose(tensors, sides)
         else:
             return None
@@ -159,11 +165,15 @@ class Join:
         sizes = []
         for of_dim in zip(*shapes, strict=True):
             if symbols.counts_in(of_dim):
-                sizes.append(self._number(list(of_dim), sides, self._device_of(nodes), ops.read_size))
+                sizes.append(
+                    self._number(list(of_dim), sides, self._device_of(nodes), ops.read_size)
+                )
             elif guard_or_false(of_dim[0] == of_dim[-1]):
                 sizes.append(None)
             else:
-                raise Different(f"the sides give tensors of shapes {' and '.join(map(_shown, shapes))}")
+                raise Different(
+                    f"the sides give tensors of shapes {' and '.join(map(_shown, shapes))}"
+                )
         resized = []
         for node, side in zip(nodes, sides, strict=True):
             if any(sizes) or symbols.counts_in(example_of(node)):
@@ -203,7 +213,9 @@ class Join:
         ]
         return self._number(own, sides, self._device_of(values), Tensor.item)
 
-    def _number(self, numbers: list[Any], sides: list[Side], device: torch.device, read: Any) -> Node:
+    def _number(
+        self, numbers: list[Any], sides: list[Side], device: torch.device, read: Any
+    ) -> Node:
         """An outer node for whichever of these numbers, one of each side's, is taken."""
         forms = [symbols.expression(each) for each in numbers]
         key = dtype_of(numbers[0]), *forms, *sides
@@ -219,7 +231,11 @@ class Join:
     def _outer_formula(self, forms: list[Any], sides: list[Side]) -> Any:
         """One in outer counts that each side's equals, such as the length of both `s` and `2 * s`."""
         tables = [
-            {x: symbols.expression(example_of(own)) for x, own in side.counts.items() if x.is_Symbol}
+            {
+                x: symbols.expression(example_of(own))
+                for x, own in side.counts.items()
+                if x.is_Symbol
+            }
             for side in sides
         ]
         for form, table in zip(forms, tables, strict=True):
@@ -230,7 +246,9 @@ class Join:
                     return candidate
         return None
 
-    def _new_number(self, numbers: list[Any], sides: list[Side], device: torch.device, read: Any) -> Node:
+    def _new_number(
+        self, numbers: list[Any], sides: list[Side], device: torch.device, read: Any
+    ) -> Node:
         recorder, dtype = self._recorder, dtype_of(numbers[0])
         if len(sides) == 1:  # a side that is not taken may hold a number that is out of range
             numbers = [numbers[0] if each is sides[0] else 0 for each in self._sides]
@@ -238,7 +256,11 @@ class Join:
         tensors = []
         for number, side in zip(numbers, sides, strict=True):
             is_constant = not symbols.expression(number).free_symbols
-            own = symbols.constant_of(number) if is_constant else recorder.formula(side, symbols.expression(number))
+            own = (
+                symbols.constant_of(number)
+                if is_constant
+                else recorder.formula(side, symbols.expression(number))
+            )
             with recorder.working_for(side):
                 tensors.append(recorder.emit(ops.as_tensor, own, device, dtype))
         chosen = self._choose(tensors, sides)
@@ -274,7 +296,9 @@ def _is_a_stored_count(values: list[Any]) -> bool:
     """An earlier call has left a 0-dim tensor where one side now stores a count."""
     examples = [example_of(each) for each in values]
     tensors = [x for x in examples if isinstance(x, Tensor) and x.dim() == 0]
-    counts = [x for x in examples if isinstance(x, symbols.SYMBOLIC) and symbols.original_counts_in(x)]
+    counts = [
+        x for x in examples if isinstance(x, symbols.SYMBOLIC) and symbols.original_counts_in(x)
+    ]
     return len(tensors) == len(counts) == 1 and tensors[0].dtype == dtype_of(counts[0])
 
 

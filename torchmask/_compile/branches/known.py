@@ -25,7 +25,10 @@ class Known:
         self._values: dict[Node, tuple[Any, int | None]] = {}  # on the CPU, with its fake's version
 
     def note(self, node: Node, value: Any, example: Any) -> None:
-        self._values[node] = value, fake.version_of(example) if isinstance(example, Tensor) else None
+        self._values[node] = (
+            value,
+            fake.version_of(example) if isinstance(example, Tensor) else None,
+        )
 
     def _value(self, node: Node) -> Any:
         value, version = self._values.get(node, (None, None))

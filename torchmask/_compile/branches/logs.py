@@ -30,7 +30,12 @@ class Logs:
         self._messages: dict[Any, Callable[[], None]] = {}
 
     def note(
-        self, issue: Any, args: list[Variable], kwargs: Any, stack: list[FrameSummary], on_a_side: bool
+        self,
+        issue: Any,
+        args: list[Variable],
+        kwargs: Any,
+        stack: list[FrameSummary],
+        on_a_side: bool,
     ) -> None:
         given = [variables.python_value_of(each) for each in args]
         options = {name: variables.python_value_of(each) for name, each in kwargs.items()}

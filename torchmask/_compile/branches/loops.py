@@ -61,7 +61,9 @@ def _mask_behind(node: Node) -> Tensor | None:
 
 
 class Loops:
-    def __init__(self, frame: Frame, interpreter: Interpreter, recorder: Recorder, known: Known) -> None:
+    def __init__(
+        self, frame: Frame, interpreter: Interpreter, recorder: Recorder, known: Known
+    ) -> None:
         self._frame = frame
         self._interpreter, self._recorder, self._known = interpreter, recorder, known
         self._turns: dict[str, Turn] = {}
@@ -78,7 +80,9 @@ class Loops:
 
     def is_selection(self, variable: Variable) -> bool:
         value = example_of(variables.node_of(variable))
-        return isinstance(value, Tensor) and value.dim() > 0 and bool(symbols.counts_in(len_of(value)))
+        return (
+            isinstance(value, Tensor) and value.dim() > 0 and bool(symbols.counts_in(len_of(value)))
+        )
 
     def over_a_selection(self, variable: Variable, as_numbers: bool = False) -> Variable:
         node: Any = variables.node_of(variable)
@@ -108,7 +112,9 @@ class Loops:
         """`combine` gets the running call, the number of a turn, and the item of each sequence."""
         own, emit = self._interpreter.activation, self._recorder.emit
         nodes = [variables.node_of(x) if self.is_selection(x) else None for x in sequences]
-        listed = [None if x else own.items_of(each) for x, each in zip(nodes, sequences, strict=True)]
+        listed = [
+            None if x else own.items_of(each) for x, each in zip(nodes, sequences, strict=True)
+        ]
         lengths = [emit(len_of, each) for each in nodes if each]
         bounds = [*map(self._bound, lengths), *(len(each) for each in listed if each is not None)]
         length = functools.reduce(functools.partial(emit, torch.sym_min), lengths)
@@ -137,7 +143,9 @@ class Loops:
         bound = self._bound(distance)
 
         def item(turn: int) -> Variable:
-            return self._interpreter.activation.call(operator.add, start, variables.constant(turn * stride))
+            return self._interpreter.activation.call(
+                operator.add, start, variables.constant(turn * stride)
+            )
 
         return self._up_to(length, bound and _turns_in(bound, abs(stride)), item)
 
@@ -155,7 +163,11 @@ class Loops:
             formula = symbols.expression(value)
             ranges = {each: (0, self._most(each)) for each in formula.free_symbols}
             highest = symbols.value_range(formula, ranges)[1]
-            found = int(highest) if highest.is_Integer and None not in dict(ranges.values()).values() else None
+            found = (
+                int(highest)
+                if highest.is_Integer and None not in dict(ranges.values()).values()
+                else None
+            )
         return found
 
     def _most(self, symbol: Any) -> int | None:
@@ -170,11 +182,17 @@ class Loops:
         name = name_of(node)
         is_a_count = name in ("nonzero", "argwhere", "where", "count_nonzero", "unique")
         masks = tensors[:1] if is_a_count else [x for x in tensors if x.dtype == torch.bool]
-        if masks and (is_a_count or name in ("sum", "masked_select") or node.target is operator.getitem):
+        if masks and (
+            is_a_count or name in ("sum", "masked_select") or node.target is operator.getitem
+        ):
             size = tensors[0].numel() if name == "masked_select" else masks[0].numel()
             return None if symbols.counts_in(size) else int(size)
         passes_on = node.target in (ops.enter, ops.new_number, torch.ops.aten.sym_size.int)
-        is_same = passes_on or name in ("item", "long", "int") or isinstance(example_of(node.args[0] if node.args else None), tuple)
+        is_same = (
+            passes_on
+            or name in ("item", "long", "int")
+            or isinstance(example_of(node.args[0] if node.args else None), tuple)
+        )
         return self._most_at(node.all_input_nodes[0]) if is_same else None
 
 
@@ -188,7 +206,11 @@ def _turns_in(distance: Any, stride: int) -> Any:
 
 def _within_the_limit(bound: int | None) -> int:
     if bound is None:
-        raise Refusal("the number of turns of this loop depends on data, and has no bound", _BOUND_IT)
+        raise Refusal(
+            "the number of turns of this loop depends on data, and has no bound", _BOUND_IT
+        )
     if bound > MOST_TURNS:
-        raise Refusal(f"this loop could take {bound} turns, and the limit is {MOST_TURNS}", _BOUND_IT)
+        raise Refusal(
+            f"this loop could take {bound} turns, and the limit is {MOST_TURNS}", _BOUND_IT
+        )
     return bound

@@ -105,7 +105,9 @@ def require(condition: Tensor, truth: bool, message: str) -> None:
     check(_has_truth(condition, truth), message)
 
 
-def is_taken(condition: Tensor, truth: bool, outer: Tensor | None, side: int, parent: int) -> Tensor:
+def is_taken(
+    condition: Tensor, truth: bool, outer: Tensor | None, side: int, parent: int
+) -> Tensor:
     """The assert is a marker, which keeps the result in the graph and names it."""
     taken = _has_truth(condition, truth)
     taken = taken if outer is None else taken & outer

@@ -115,13 +115,18 @@ class Merging:
         for name in of_first | of_second:
             given = [x.registers.variables.get(name) for x in (first, second) if name in x.needed]
             if not given:
-                if variables.unwrapped(of_first.get(name)) is variables.unwrapped(of_second.get(name)):
+                if variables.unwrapped(of_first.get(name)) is variables.unwrapped(
+                    of_second.get(name)
+                ):
                     merged[name] = of_first[name]
             elif any(each is None for each in given):
                 if any(each is not None for each in given):
                     raise Unmergeable(f"only one side sets `{name}`", [name])
             else:
-                values = (x.registers.variables[name] if name in x.needed else None for x in (first, second))
+                values = (
+                    x.registers.variables[name] if name in x.needed else None
+                    for x in (first, second)
+                )
                 with _blaming(names=[name]):
                     merged[name] = merger.value(*values)
         return merged

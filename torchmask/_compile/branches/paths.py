@@ -76,7 +76,12 @@ class _Rewind(BaseException):
 
 class Paths:
     def __init__(
-        self, frame: Frame, interpreter: Interpreter, recorder: Recorder, merging: Merging, plan: Plan
+        self,
+        frame: Frame,
+        interpreter: Interpreter,
+        recorder: Recorder,
+        merging: Merging,
+        plan: Plan,
     ) -> None:
         self._frame, self._interpreter, self._recorder = frame, interpreter, recorder
         self._merging, self._plan = merging, plan
@@ -135,7 +140,15 @@ class Paths:
 
     def _stops(self, branch: Branch) -> set[int]:
         around = self.open[: self.open.index(branch) + 1]
-        return {RETURN, *(x for each in around if each.extent.depth == branch.extent.depth for x in each.extent.ends)}
+        return {
+            RETURN,
+            *(
+                x
+                for each in around
+                if each.extent.depth == branch.extent.depth
+                for x in each.extent.ends
+            ),
+        }
 
     def _has_arrived(self, own: Activation) -> bool:
         if not self.open or self.open[-1].extent.depth != own.depth:
@@ -222,7 +235,9 @@ class Paths:
             raise Refusal(f"more than {MOST_TURNS} branches are inside each other", USE_WHERE)
         origin = own.running_index if place is None or place.origin is None else place.origin
         starts = starts or own.flow.successors(origin)
-        stops = (x for each in self.open if each.extent.depth == own.depth for x in each.extent.ends)
+        stops = (
+            x for each in self.open if each.extent.depth == own.depth for x in each.extent.ends
+        )
         ends = own.flow.meeting(origin, starts, set(stops))
         if own.flow.is_endless(origin, starts, ends):
             raise Refusal("this `while` loop ends on data", _USE_A_BOUND)
@@ -357,14 +372,20 @@ class Paths:
 
     def _count_paths(self) -> None:
         outermost = next(each for each in self.open if each.extent.times_widened)
-        decisions = (x for x in self._tape.events[outermost.decided_at :] if isinstance(x, Decision))
-        widened = {each.branch for each in decisions if each.branch and each.branch.extent.times_widened}
+        decisions = (
+            x for x in self._tape.events[outermost.decided_at :] if isinstance(x, Decision)
+        )
+        widened = {
+            each.branch for each in decisions if each.branch and each.branch.extent.times_widened
+        }
         if len(widened) >= MOST_PATHS:
             reason = f"more than {MOST_PATHS} paths stay apart, since {outermost.extent.problem}"
             self.give_up(reason, _AGREE)
 
     def give_up(self, reason: str, advice: str) -> NoReturn:
-        raise Refusal(f"the sides of this branch cannot be merged: {reason}", advice, self.open[-1].stack)
+        raise Refusal(
+            f"the sides of this branch cannot be merged: {reason}", advice, self.open[-1].stack
+        )
 
     def _trace_again(self, branch: Branch, truth: bool) -> None:
         """Drops all that has been traced since the decision."""

@@ -23,7 +23,11 @@ class Unmergeable(Exception):
     """The sides differ in a way that `where` cannot express. They may agree further on."""
 
     def __init__(
-        self, problem: str, names: Collection[str] = (), is_result: bool = False, is_final: bool = False
+        self,
+        problem: str,
+        names: Collection[str] = (),
+        is_result: bool = False,
+        is_final: bool = False,
     ) -> None:
         super().__init__(problem)
         self.names = names  # of the variables to blame

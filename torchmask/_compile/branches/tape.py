@@ -32,7 +32,9 @@ def _name(target: Any) -> str:
 
 def _tensors_among(args: Any) -> list[Node]:
     found = (each for each in symbols.tree_leaves(args) if isinstance(each, Node))
-    return [each for each in found if each.op != "get_attr" and isinstance(example_of(each), Tensor)]
+    return [
+        each for each in found if each.op != "get_attr" and isinstance(example_of(each), Tensor)
+    ]
 
 
 def _is_optional(event: Event) -> bool:

@@ -20,7 +20,9 @@ _KEEP_VALUES = {
 _EXACT = (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64)
 
 
-def most_of(cx: Context, value: Any, may_be_negative: bool = False, steps: int = _MOST_STEPS) -> Any:
+def most_of(
+    cx: Context, value: Any, may_be_negative: bool = False, steps: int = _MOST_STEPS
+) -> Any:
     """An upper bound in the sizes of inputs. None if there is none, or a value could be negative."""
     traced = value.meta.get("val") if isinstance(value, Node) else value
     if isinstance(traced, (int, float, *symbols.SYMBOLIC)):

@@ -60,7 +60,14 @@ def is_source(node: Node) -> bool:
 
 def checks_for_itself(node: Node) -> bool:
     """On one side of a branch these need their rules, whose checks can be turned off."""
-    names = ("masked_scatter", "masked_scatter_backward", "_pack", "unpack", "repeat_interleave", "histc")
+    names = (
+        "masked_scatter",
+        "masked_scatter_backward",
+        "_pack",
+        "unpack",
+        "repeat_interleave",
+        "histc",
+    )
     return bool(side_of(node)) and _name(node.target) in names
 
 

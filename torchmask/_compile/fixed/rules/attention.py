@@ -52,12 +52,16 @@ def _attention(cx: Context, *args: Any, **options: Any) -> Result:
     for name in filter(given.get, _MASKS):
         sizes = [*query.data.shape[:3], key.data.shape[2]]
         given[name] = cx.broadcast_to(given[name], scores, sizes)
-    given = {name: x.filled(0) if isinstance(x, Padded) else data_of(x) for name, x in given.items()}
+    given = {
+        name: x.filled(0) if isinstance(x, Padded) else data_of(x) for name, x in given.items()
+    }
     if key.layouts[2]:
         mask = _mask_of_keys(query, key, given.get("attn_mask"), given.get("is_causal", False))
         given |= {"attn_mask": mask, "is_causal": False}
     is_backward = "grad_out" in given
-    layouts = [query.layouts, key.layouts, key.layouts, scores] if is_backward else [query.layouts] * 2
+    layouts = (
+        [query.layouts, key.layouts, key.layouts, scores] if is_backward else [query.layouts] * 2
+    )
     found = zip(cx.op(**given), [*layouts, *[[]] * len(cx.result)], strict=False)
     return [
         Padded(x, [*own, *[None] * x.dim()][: x.dim()]) if isinstance(x, Tensor) else None

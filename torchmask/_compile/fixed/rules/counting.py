@@ -63,14 +63,20 @@ def _runs(cx: Context, x: Padded) -> tuple[Padded, Tensor, Padded]:
     starts = own.valid & ((own.iota() == 0) | (x.data != x.data.roll(1)))
     runs = Layout("mask", starts, cx.new_count(starts.sum(), own.slots))
     lengths = torch.zeros_like(runs.positions).scatter_add(0, runs.positions, own.valid.long())
-    return Padded(x.data, [runs]), runs.positions, Padded(lengths, [cx.packed(runs.length, own.slots)])
+    return (
+        Padded(x.data, [runs]),
+        runs.positions,
+        Padded(lengths, [cx.packed(runs.length, own.slots)]),
+    )
 
 
 def _as_asked(cx: Context, x: Padded, firsts: Padded, inverse: Tensor, lengths: Padded) -> Result:
     """A result that was not asked for is traced as empty."""
     results = [firsts, Padded(inverse.view(x.data.shape), x.layouts), lengths]
     return [
-        Padded.whole(inverse.new_empty(traced.shape)) if symbols.expression(traced.numel()) == 0 else own
+        Padded.whole(inverse.new_empty(traced.shape))
+        if symbols.expression(traced.numel()) == 0
+        else own
         for own, traced in zip(results, cx.result, strict=False)
     ]
 
@@ -86,7 +92,11 @@ def _unique(cx: Context, x: Padded, *args: Any, **options: Any) -> Result:
 
 @rule(aten.unique_consecutive.default)
 def _unique_consecutive(
-    cx: Context, x: Padded, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
+    cx: Context,
+    x: Padded,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: Any = None,
 ) -> Result:
     if dim is not None and x.ndim > 1:
         cx.refuse("has no rule for whole rows")
@@ -103,7 +113,10 @@ def _repeat_interleave(cx: Context, repeats: Padded, *, output_size: Any = None)
     own, size = cx.layout_at(repeats, 0), cx.result.shape[0]
     ends, most = repeats.filled(0).long().cumsum(0), bounds.most_of(cx, cx.argument(0))
     if output_size is not None:
-        check(ends[-1] == cx.number(size), "repeat_interleave(): the repeats do not add up to output_size")
+        check(
+            ends[-1] == cx.number(size),
+            "repeat_interleave(): the repeats do not add up to output_size",
+        )
     elif most is None and is_dynamic(size):
         reason = "the size of repeat_interleave's result depends on data, and has no upper bound"
         raise Refusal(reason, "Give it output_size=.")

@@ -116,7 +116,9 @@ def _masked_scatter_backward(cx: Context, grad: Padded, mask: Padded, sizes: Any
         cx.refuse("has no rule for writing into a selection")
     layout = in_place_layout(cx, mask, cx.argument(1), grad.data.shape)
     shape, layouts = cx.new_shape(cx.result.shape)
-    positions = cx.product([own or size for own, size in zip(layouts, shape, strict=True)]).positions
+    positions = cx.product(
+        [own or size for own, size in zip(layouts, shape, strict=True)]
+    ).positions
     used = grad.data.reshape(-1)[layout.slots_of(positions)]
     return Padded(torch.where(positions < cx.tensor(layout.length), used, 0).view(shape), layouts)
 

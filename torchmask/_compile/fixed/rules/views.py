@@ -299,7 +299,9 @@ def _unfold(cx: Context, x: Padded, dim: int, size: Any, step: Any) -> Padded:
         cx.require(own.length >= wide, "unfold(): the window is larger than the selection")
         packed = cx.moved(x, dim, cx.packed(own.length, torch.sym_max(own.slots, size)))
         data = packed.data.unfold(dim, size, step)
-        windows = cx.packed(symbols.FloorDiv(own.length - wide, apart) + 1, data.shape[dim % x.ndim])
+        windows = cx.packed(
+            symbols.FloorDiv(own.length - wide, apart) + 1, data.shape[dim % x.ndim]
+        )
         return Padded(data, [*x.with_layout(dim, windows).layouts, None])
     return Padded(cx.on_data(x, dim, size, step), [*x.layouts, None])
 
