@@ -14,7 +14,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 import torchmask
 from bench.measure import OURS, STOCK, Case
 
-Work = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its loss on one batch
+Work = tuple[nn.Module, Callable[[], Any]]  # a model, and its loss on one batch
 
 
 def retinanet(side: int, width: int) -> Work:
@@ -63,7 +63,7 @@ def _step(model: nn.Module, loss_of: Callable[[], Tensor]) -> Callable[[], Tenso
     def step() -> Tensor:
         model.zero_grad()
         loss = loss_of()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return loss
 
     return step

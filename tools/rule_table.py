@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from torchmask._compile.branches.ops import NAMESPACE
 from torchmask._compile.fixed.rules import RULES
 
 
@@ -9,7 +10,7 @@ def rule_table() -> str:
     names = defaultdict(set)
     for operator, rule in RULES.items():
         namespace, name, *_ = str(operator).split(".")
-        if namespace != "prims" and not name.startswith("_"):
+        if namespace not in ("prims", NAMESPACE) and not name.startswith("_"):
             own = name if namespace == "aten" else f"{namespace}.{name}"
             names[rule.__module__.rpartition(".")[2]].add(f"`{own}`")
     rows = (f"| {kind} | {', '.join(sorted(own))} |" for kind, own in sorted(names.items()))

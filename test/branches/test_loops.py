@@ -40,7 +40,7 @@ def with_enumerate_and_zip(x, m):
 
 def that_appends(x, m):
     parts = [x[0]]
-    for value in x[m][:3]:
+    for value in x[m][:2]:
         parts.append(value.exp())
     return torch.stack(parts).mean() + sum([each for each in x[:2][m[:2]]])  # noqa: C416
 
@@ -163,6 +163,14 @@ def no_bound(x, m):
     return x
 
 
+def a_count_that_grows(x, m):
+    count = m.sum()
+    count.add_(5)
+    for _ in range(count):
+        x = x + 1
+    return x
+
+
 def too_many_paths(x, m, parts=()):
     for index in range(40):
         parts = (*parts, index) if m[index % 6] else parts
@@ -176,6 +184,7 @@ def too_many_paths(x, m, parts=()):
         (while_true, 2, "`while` loop ends on data"),
         (too_many_turns, 1, f"could take {6 * MOST_TURNS} turns, and the limit is {MOST_TURNS}"),
         (no_bound, 1, "has no bound"),
+        (a_count_that_grows, 3, "has no bound"),
         (too_many_paths, 2, f"more than {MOST_PATHS} paths"),
     ],
 )

@@ -56,6 +56,13 @@ def operators_that_check_a_count(x, m):
     return x
 
 
+def arithmetic_with_a_count(x, m):
+    if m[0]:
+        s = torch.cat([x[:1], x[m]])
+        return torch.nn.functional.mse_loss(s, s.flip(0)) + (s * (1 / len(s)))[1]
+    return x.sum()
+
+
 def probabilities(x, m):
     chance = x.detach() * 0 + torch.where(m.any(), 1, 5)
     return x * chance.bernoulli() if m.any() else x
@@ -135,7 +142,7 @@ def two_names_for_one_tensor(x, m):
     *(index_out_of_range, integer_division, probabilities, check_inside_a_side),
     *(writes_on_both_sides, write_through_a_view, write_to_a_selection, write_to_the_condition),
     *(write_to_an_alias_after_the_merge, write_to_the_source_after_the_merge),
-    *(two_names_for_one_tensor, operators_that_check_a_count),
+    *(two_names_for_one_tensor, operators_that_check_a_count, arithmetic_with_a_count),
 )
 def test_it_does_no_harm(function):
     assert_static(function)

@@ -11,8 +11,6 @@ from tools.toolchain import ROOT
 from torchmask._compile.checks import Checks, check
 from torchmask._compile.fixed.counts import Counts
 
-YES, NO = torch.tensor(True), torch.tensor(False)
-
 
 def checks_on(value):
     counts = Counts()
@@ -30,16 +28,16 @@ def test_a_check_applies_only_where_its_condition_holds():
     holds = torch.tensor([True, False])
     check(holds, "unused", when=holds)
     with pytest.raises(RuntimeError, match="torchmask: a 'quoted' word"):
-        check(holds, 'a "quoted" word', when=YES)
+        check(holds, 'a "quoted" word', when=torch.tensor(True))
 
 
-def test_a_fact_on_a_path_that_is_not_taken_neither_fails_nor_proves():
-    checks, count = checks_on(0)
-    checks.require(count >= 2, "too few", when=NO)
-    assert checks.proves(count >= 1, when=NO)
-    assert not checks.proves(count >= 1)
-    with pytest.raises(RuntimeError, match="too few"):
-        checks.require(count >= 2, "too few", when=YES)
+def test_a_fact_proves_nothing_outside_its_side():
+    checks, count = checks_on(3)
+    checks.sides = (0, 2)
+    checks.require(count >= 2, "unused")
+    for sides, is_known in (((0, 2), True), ((0, 2, 4), True), ((0, 3), False), ((0,), False)):
+        checks.sides = sides
+        assert checks.proves(count >= 1) == is_known
 
 
 def test_only_what_eager_code_requires_proves_anything():
@@ -47,7 +45,7 @@ def test_only_what_eager_code_requires_proves_anything():
     checks.confirm(count >= 4, "unused")
     assert not checks.proves(count >= 4)
     checks.require(sympy.Eq(count, 5), "unused")
-    assert checks.proves(count >= 4) and checks.proves(count >= 4, when=NO)
+    assert checks.proves(count >= 4)
 
 
 def product(x, m, k):

@@ -34,7 +34,7 @@ def returns_a_selection(x, m):
 
 def has_no_rule(x, m):
     y = x[m]
-    return y.kthvalue(1).values  # remains
+    return y.view(-1, 1).unique(dim=0).sum()  # remains
 
 
 def marked_line(function):
@@ -42,12 +42,7 @@ def marked_line(function):
     return first + next(n for n, line in enumerate(lines) if "# remains" in line)
 
 
-UNREACHABLE = [
-    (branches, "torch.where"),
-    (branches_on_a_count, "torch.where"),
-    (returns_a_selection, "pack"),
-    (has_no_rule, "pack"),
-]
+UNREACHABLE = [(returns_a_selection, "pack"), (has_no_rule, "pack")]
 
 
 def test_explain_reports_what_was_padded():
@@ -59,8 +54,13 @@ def test_explain_reports_what_was_padded():
     assert "return (x[m] - 1).abs().mean()" in str(report)
 
 
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(("function", "advice"), UNREACHABLE)
+@pytest.mark.parametrize(
+    ("function", "advice", "static"),
+    [
+        *((*each, static) for each in UNREACHABLE for static in (False, True)),
+        *((each, "torch.where", False) for each in (branches, branches_on_a_count)),
+    ],
+)
 def test_explain_names_the_line_that_remains(function, advice, static):
     report = torchmask.explain(function, static=static)(X, MASK)
     assert not report.static

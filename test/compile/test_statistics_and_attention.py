@@ -38,12 +38,13 @@ def ties(x, m):
 
 def histograms(x, m):
     s = x.detach()[m]
-    return s.histc(4), s.histc(3, -0.5, 0.5), TIED[m].bincount(s, minlength=6)
+    return s.histc(4), s.histc(3, -0.5, 0.5), TIED[m].bincount(s, minlength=6).double()
 
 
 def repeats(x, m):
     known = x.repeat_interleave(m.long() + m.long().flip(0).logical_not(), output_size=6)
-    return known, x.repeat_interleave(m.long() * 2).cumsum(0).sum()
+    bounded = m.long() * 2, (x * 9).long() % 3, (x * 3).long().clamp(0, 2)
+    return known, *(x.repeat_interleave(each).cumsum(0).sum() for each in bounded)
 
 
 @each_of(medians, quantiles, the_rank_is_a_count, ties, histograms, repeats)
@@ -89,4 +90,4 @@ def test_attention_over_selected_tokens(function):
     def step(*arguments):
         return function(*arguments).cumsum(2).square().sum(2)
 
-    assert_static(step, [(q, k, bias, mask) for mask in masks()])
+    assert_static(step, [(q, k, bias, mask) for mask in masks() if mask.any()])

@@ -1,5 +1,5 @@
-"""Puts the steps of programs.py into branches and loops on data, and holds static=True against eager
-code on them.
+"""Puts the steps of programs.py into branches and loops on data, and holds static=True against
+eager code on them.
 
 For a longer search than the tests make: make sweep-branches
 """

@@ -26,7 +26,8 @@ def warnings_of(code):
 def test_dynamo_is_patched_on_first_use():
     code = """
 import torch, torch._dynamo.symbolic_convert as convert, torch._dynamo.utils as utils
-functions = lambda: (convert.InstructionTranslator.run, utils.run_node)
+from torch._dynamo.variables.builder import VariableBuilder
+functions = lambda: (convert.InstructionTranslator.run, utils.run_node, VariableBuilder.__call__)
 before = functions()
 import torchmask
 torch.compile(torch.sin, backend="eager")(torch.ones(2))
@@ -34,7 +35,7 @@ assert "torchmask" in torch.compiler.list_backends() and functions() == before
 torch.compile(torch.sin, backend="torchmask")
 once = functions()
 torchmask.compile(torch.sin)
-assert before[0] != once[0] and before[1] != once[1] and functions() == once
+assert not set(before) & set(once) and functions() == once
 """
     assert warnings_of(code) == []
 
@@ -71,8 +72,9 @@ hooks.when_imported("torch._dynamo.eval_frame", "a feature", lambda module: modu
         "del torch._dynamo.symbolic_convert.SpeculationLog.clear",
         "import torchmask._compat.frames as frames; frames.Frame.__init__ = lambda _, t: t.renamed",
         "del torch._C._is_alias_of",
+        "del torch._dynamo.variables.base.ValueMutationExisting",
     ],
-    ids=["a name", "an attribute of a trace", "a name that a later stage uses"],
+    ids=["a name", "an attribute of a trace", "a name that a later stage uses", "an import"],
 )
 def test_without_dynamos_hooks_it_is_torch_compile(change):
     code = f"""

@@ -23,9 +23,11 @@ BODIES = {
     "ranks": "s.kthvalue(1, 0), s.median(0), t.nanmedian(0), i.mode().values, s.quantile(0.3, 0)",
     "counts": "s.detach().histc(3), torch.isin(torch.arange(4), i), s.repeat_interleave(i % 2, 0)",
     "distinct": "i.unique(True, True, True), i.unique_consecutive(True, True)",
-    "windows": "F.pad(s, (0, 0, 2, 0)).unfold(0, 2, 1), (s @ t.t()).diagonal(), torch.cdist(s, t + 1)",
+    "windows": "F.pad(s, (0, 0, 2, 0)).unfold(0, 2, 1), (s @ t.t()).diagonal()",
+    "distances": "torch.cdist(s, t + 1)",
     "attention": "F.scaled_dot_product_attention(*(x.view(-1, 1, 2, 2) for x in (s, t, s)))",
-    "branches": "(s.exp() if w[0, 0] > 0 else t).sum(0), w.masked_scatter(w > 9, w) if len(s) else w",
+    "branches": "(s.exp() if w[0, 0] > 0 else t).sum(0),"
+    "w.masked_scatter(w > 9, w) if len(s) else w",
     "views": "s.t().reshape(-1), s.repeat(2, 1), s[None].expand(2, -1, -1), s.flip(0)[1::2]",
     "parts": "s.split([1, 3], 1), s.unbind(1), torch.cat([s, t]), F.pad(s, (0, 1, 2, 0))",
     "products": "s.t() @ t, F.linear(s, w, w[0]), s[None] @ t.t()[None]",

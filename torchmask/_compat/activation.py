@@ -188,7 +188,8 @@ class Activation:
 
     def error_of(self, way: Iterator[Any]) -> tuple[type | None, list[str]]:
         """The type that these instructions raise, if it shows, and the strings that they load."""
-        kind, texts, value = None, list[str](), None
+        kind: type | None = None
+        texts, value = list[str](), None
         for each in way:
             if each.opname.startswith(("FORMAT_WITH", "BINARY_SUBSCR")) or (
                 each.opname == "FORMAT_VALUE" and each.arg & 4

@@ -37,7 +37,8 @@ class Flow:
         self.instructions, self._index_of = instructions, index_of
         self.places = self._places()
         indices = range(len(instructions))
-        self._next = {index: self._successors(index) for index in indices} | {RETURN: []}
+        self._next = {index: self._successors(index) for index in indices}
+        self._next[RETURN] = []
         self._previous: dict[int, list[int]] = {place: [] for place in self._next}
         for place, successors in self._next.items():
             for each in successors:

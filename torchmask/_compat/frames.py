@@ -221,7 +221,7 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
             return build(*args)
         return _state.steering.build_input(functools.partial(build, *args))
 
-    builders.__call__ = steered_build  # type: ignore[method-assign]
+    builders.__call__ = steered_build  # type: ignore[assignment]
     translators.run = steered_trace  # type: ignore[assignment]
     utils.run_node = steered_node
 

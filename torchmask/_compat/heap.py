@@ -135,10 +135,10 @@ class Originals:
 
     def note(self, variable: Variable) -> None:
         for each in (variable, vars(variable).get("_base_vt")):
-            if each is not None and _has_type(each, ValueMutationExisting):
-                if id(each) not in self.by_id:
-                    fields = None if each.mutation_type.is_modified else _fields_of(each)
-                    self.by_id[id(each)] = each, fields
+            is_new = each is not None and id(each) not in self.by_id
+            if is_new and _has_type(each, ValueMutationExisting):
+                fields = None if each.mutation_type.is_modified else _fields_of(each)
+                self.by_id[id(each)] = each, fields
 
     def changed(self, effects: Any) -> list[Variable]:
         tracked = list(effects.id_to_variable.values())
@@ -317,10 +317,11 @@ class Merger:
 
     def _merge_containers(self, a: Any, b: Any) -> Any:
         like = a if b is None else b
-        if a is not None and b is not None:
-            if len(a) != len(b) or (is_a(a, dict) and list(a) != list(b)):
-                raise Different("the sides leave different items in a list, tuple or dict")
-        keys = list(like) if is_a(like, dict) else range(len(like))
+        keys, *others = (
+            list(x) if is_a(x, dict) else range(len(x)) for x in (a, b) if x is not None
+        )
+        if any(each != keys for each in others):
+            raise Different("the sides leave different items in a list, tuple or dict")
         merged = [self._field(key, a, b) for key in keys]
         if is_a(like, dict):
             return type(like)(zip(keys, merged, strict=True))
@@ -347,8 +348,8 @@ class Merger:
 
         tables = [None if x is None else dict(heap.attributes.get(x, {})) for x, heap in pairs]
         names = dict.fromkeys(name for table in tables for name in table or ())
-        for table in tables:
-            for name in names if table is not None else ():
+        for table in (each for each in tables if each is not None):
+            for name in names:
                 if name not in table:
                     table[name] = self._load(target, name) if a is b else None
                     if table[name] is None:

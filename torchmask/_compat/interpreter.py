@@ -49,8 +49,8 @@ class Director(Protocol):
     def add_node(self, graph: Graph, call: tuple[Any, ...], make: Callable[[], Node]) -> Node: ...
 
     def reading_an_input(self, of: Node | None = None) -> contextlib.AbstractContextManager[None]:
-        """Dynamo keeps what it builds for an input, or for a size `of` a node that a subgraph needs,
-        wherever the first use was."""
+        """Dynamo keeps what it builds for an input, or for a size `of` a node that a subgraph
+        needs, wherever the first use was."""
 
 
 class Checkpoint(NamedTuple):
@@ -176,7 +176,7 @@ class Interpreter:
 
     def append(self, graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
         """Adds a call without running it."""
-        given = map_arg(args, self._proxy)
+        given = map_arg(args, self._proxy)  # type: ignore[arg-type]
         return self._tracers[graph].create_proxy("call_function", function, given, {}).node
 
     def run(self, node: Node) -> None:

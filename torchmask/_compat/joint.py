@@ -111,6 +111,12 @@ def is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def has_lost_its_tags(node: Node) -> bool:
+    """torch makes arithmetic with a traced float anew, as bare nodes."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and not node.meta.get("stack_trace") and not is_backward(node)
+
+
 def tangents_of(graph: Graph) -> list[Node]:
     """The incoming gradients. A graph without backward has none."""
     inputs = graph.find_nodes(op="placeholder")
@@ -138,7 +144,7 @@ def copy_in_forward(node: Node) -> Node:
 
 
 def remove_copy(node: Node) -> None:
-    """Has the readers of `node` read its first argument, or a clone if that is laid out otherwise."""
+    """Its readers get its first argument, or a clone if that is laid out otherwise."""
     source: Any = node.args[0]
     wanted, given = node.meta["val"], source.meta["val"]
     if _placement(wanted) != _placement(given):

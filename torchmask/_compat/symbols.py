@@ -159,7 +159,8 @@ def limit_to_range_of(shape_env: Any, number: Any, choices: list[Any]) -> None:
 def highest_value(number: Any) -> int | None:
     if not isinstance(number, SYMBOLIC):
         return int(number)
-    upper = number.node.shape_env.bound_sympy(number.node.expr).upper
+    node: Any = number.node
+    upper = node.shape_env.bound_sympy(node.expr).upper
     return int(upper) if upper.is_Integer and upper < _NO_LIMIT else None
 
 

@@ -122,8 +122,9 @@ def compile(
 
     By default that is done where it is proved equal and is cheap, and the rest behaves as under
     `torch.compile`. `static=True` gives one graph with no host sync whatever that costs, or raises
-    RuntimeError. `capacity`, a number of rows or a share of the mask's size, packs each selection
-    into that many; a larger count is an error. The other options are those of `torch.compile`.
+    RuntimeError; both sides of a branch on data then run. `capacity`, a number of rows or a share
+    of the mask's size, packs each selection into that many; a larger count is an error. The other
+    options are those of `torch.compile`.
     """
     if fn_or_module is None:
         return lambda decorated: compile(decorated, static=static, capacity=capacity, **options)

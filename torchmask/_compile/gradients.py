@@ -65,9 +65,9 @@ class _Conditions:
             return functools.reduce(operator.or_, map(self.on_device, self._parts[condition]))
         (term,) = condition
         if isinstance(term, Node):
-            return (self._tracer.adopt(term) != 0).any()  # type: ignore[no-any-return]
+            return (self._tracer.adopt(term) != 0).any()
         taken = self._tracer.adopt(self._sides.taken(term[1]))
-        return taken if term[0] == _ALWAYS else taken & self.on_device(term[0])  # type: ignore[no-any-return]
+        return taken if term[0] == _ALWAYS else taken & self.on_device(term[0])
 
 
 def gate_gradients(graph: Graph, sides: Sides, by_results: bool) -> None:

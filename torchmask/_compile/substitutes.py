@@ -98,7 +98,7 @@ def _with_a_vector_index(name: str) -> Callable[..., Tensor]:
     """An index of no dimensions, as squeeze makes of one element, decomposes into an error."""
 
     def call(input: Tensor, dim: int, index: Tensor, *args: Any, **options: Any) -> Tensor:
-        return getattr(input, name)(dim, index.view(1), *args, **options)  # type: ignore[no-any-return]
+        return getattr(input, name)(dim, index.view(1), *args, **options)
 
     call.__name__ = name
     return call

@@ -1,10 +1,11 @@
 """One trace of one frame.
 
 It captures every selection, and under static=True every branch, that has not been refused. If a
-later stage reports a failure, the sites to blame are refused and the frame is traced again. A refused
-site is a graph break, exactly as under torch.compile. Where there is none to blame, the whole frame
-is refused: it is then traced as torch.compile would, with nothing captured and nothing assumed. If the
-backend fails even then, the early rewrites are refused too, since torch.compile may get by without.
+later stage reports a failure, the sites to blame are refused and the frame is traced again. A
+refused site is a graph break, exactly as under torch.compile. Where there is none to blame, the
+whole frame is refused: it is then traced as torch.compile would, with nothing captured and nothing
+assumed. If the backend fails even then, the early rewrites are refused too, since torch.compile may
+get by without.
 """
 
 import contextlib

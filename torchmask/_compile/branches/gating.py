@@ -1,7 +1,7 @@
 """On the joint graph: makes a side that is not taken harmless, and removes the marks of sides."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ from torchmask._compile.notes import DRAWS_DIFFER, Entry, Failure, entry_at
 
 def _is_tensor(node: Node) -> bool:
     return not isinstance(node.meta.get("val"), (*symbols.SYMBOLIC, int, float))
+
+
+def _needs_its_side(node: Node) -> bool:
+    return _is_tensor(node) and (not harmless.is_known(node) or any(harmless.safe_operands(node)))
 
 
 class Sides:
@@ -58,30 +62,33 @@ class Sides:
     def assign(self) -> None:
         """Forward nodes have their sides from dynamo's graph. In backward, a node is on the side
         without which its gradient does not exist."""
-        gradients = set(joint.tangents_of(self._graph))
-        for node in filter(joint.is_backward, self._graph.nodes):
+        gradients, backward = set(joint.tangents_of(self._graph)), set[Node]()
+        for node in self._graph.nodes:
+            if not (joint.is_backward(node) or joint.has_lost_its_tags(node)):
+                continue
             operands = list(filter(_is_tensor, node.all_input_nodes))
+            if joint.is_backward(node) or backward.intersection(operands):
+                backward.add(node)
             sides = [side_of(each) for each in operands if each not in gradients]
             if incoming := [side_of(each) for each in operands if each in gradients]:
                 gradients.add(node)
                 sides.append(self._around(incoming))
             if node.target in (ENTER, LEAVE):
-                sides = [self._chains[node.args[1]][-1 if node.target is ENTER else -2]]  # type: ignore[index]
+                sides = [self._chains[node.args[1]][-1 if node.target is ENTER else -2]]
             tag_with_side(node, 0 if node.op == "placeholder" else self.innermost(sides))
-        self._follow_users(lambda node: joint.is_backward(node) and node not in gradients)
+        self._follow_users(without_a_side=backward - gradients)
 
-    def _follow_users(self, has_no_side_yet: Any = lambda node: False) -> None:
+    def _follow_users(self, without_a_side: Collection[Node] = ()) -> None:
         """A node counts as on a side only if nothing outside the side reads it."""
         for node in reversed(self._graph.nodes):
             users = [x for x in node.users if _is_tensor(x) or x.target is joint.ITEM]
             sides: Any = [each.args[1] if each.target is LEAVE else side_of(each) for each in users]
-            if not (sides and has_no_side_yet(node)):
+            if not (sides and node in without_a_side):
                 sides.append(side_of(node) if node.op == "call_function" else 0)
             side = self._around(sides)
             is_forward = node.op == "call_function" and not joint.is_backward(node)
-            if side != side_of(node) and is_forward and _is_tensor(node):
-                if not harmless.is_known(node) or any(harmless.safe_operands(node)):
-                    self._escaped.setdefault(node, side_of(node))  # as an effect does, by its token
+            if side != side_of(node) and is_forward and _needs_its_side(node):
+                self._escaped.setdefault(node, side_of(node))  # as an effect does, by its token
             tag_with_side(node, side)
 
     def _nodes_on_sides(self) -> list[Node]:

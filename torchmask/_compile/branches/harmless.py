@@ -42,8 +42,10 @@ _NAMES = {
 }
 _PARTS_OF_NAMES = ("_pool", "upsample_", "_pad", "_scaled_dot_product_", "_batch_norm")
 # Those of ours that check nothing on the device.
-_OURS = ("where", "bool_", "masked_fill", "masked_sum", "masked_mean", "masked_am", "masked_var")
-_OURS += ("masked_std", "masked_softmax", "masked_log", "masked_whiten")
+_OURS = (
+    *("where", "bool_", "masked_fill", "masked_sum", "masked_mean", "masked_am", "masked_var"),
+    *("masked_std", "masked_softmax", "masked_log", "masked_whiten"),
+)
 
 
 def _name(node: Node) -> str:
@@ -55,7 +57,7 @@ def is_known(node: Node) -> bool:
     op: Any = node.target
     name, namespace = _name(node), dynamo.namespace_of(op)
     if namespace == "torchmask":
-        return name.startswith(_OURS) or node.kwargs.get("check") == "none"
+        return name.startswith(_OURS) or str(node.kwargs.get("check")) == "none"
     if namespace not in ("aten", "prims", None):
         return namespace == NAMESPACE or (namespace, name) == ("torchvision", "roi_align")
     if name == "_assert_scalar":

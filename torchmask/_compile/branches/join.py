@@ -162,7 +162,7 @@ class Join:
 
     def _with_one_shape(self, nodes: list[Node], sides: list[Side]) -> list[Node]:
         shapes = [example_of(each).shape for each in nodes]
-        sizes = []
+        sizes: list[Node | None] = []
         for of_dim in zip(*shapes, strict=True):
             if symbols.counts_in(of_dim):
                 sizes.append(
@@ -229,7 +229,7 @@ class Join:
         return self._merged[key]
 
     def _outer_formula(self, forms: list[Any], sides: list[Side]) -> Any:
-        """One in outer counts that each side's equals, such as the length of both `s` and `2 * s`."""
+        """One in outer counts that each side's equals, as for the lengths of `s` and `2 * s`."""
         tables = [
             {
                 x: symbols.expression(example_of(own))

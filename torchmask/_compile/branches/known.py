@@ -38,8 +38,9 @@ class Known:
         """The value of a number or of a tensor of one element, or None."""
         value = self._value(node) if node else None
         with fake.real_tensors():
-            is_tensor = isinstance(value, Tensor)
-            return (value.item() if value.numel() == 1 else None) if is_tensor else value
+            if isinstance(value, Tensor):
+                return value.item() if value.numel() == 1 else None
+        return value
 
     def follow(self, node: Node, example: Any) -> None:
         operands = node.all_input_nodes

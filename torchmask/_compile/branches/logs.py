@@ -19,7 +19,7 @@ def issuer_of(function: Variable) -> Callable[..., None] | None:
     """Libraries add methods such as `warning_once` to their loggers."""
     method = variables.logger_method_of(function)
     if method is not None and method.__name__.partition("_")[0] in _LEVELS:
-        return method  # type: ignore[no-any-return]
+        return method
     found = variables.function_of(function)
     return found if any(found is each for each in _FUNCTIONS) and found else None
 

@@ -5,6 +5,7 @@ side gets the real item, and the other goes on to the next turn.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ from torchmask._compile.notes import Refusal
 
 _PLACEHOLDER = "\0torchmask turn "
 _KEEPS_ELEMENTS = ("flatten", "squeeze", "view", "reshape", "ravel", "long", "cpu", "to")
+_COUNT_ELEMENTS = ("nonzero", "argwhere", "where", "count_nonzero", "unique", "masked_select")
+_PASS_A_COUNT_ON = (ops.enter, ops.new_number, torch.ops.aten.sym_size.int)
 _BOUND_IT = "Loop over a slice, as in s[:64], or over the whole tensor with an `if`."
 
 
@@ -159,41 +162,39 @@ class Loops:
     def _bound(self, number: Node) -> int | None:
         value = example_of(number)
         found = symbols.highest_value(value)
-        if found is None and isinstance(value, torch.SymInt):
-            formula = symbols.expression(value)
-            ranges = {each: (0, self._most(each)) for each in formula.free_symbols}
-            highest = symbols.value_range(formula, ranges)[1]
-            found = (
-                int(highest)
-                if highest.is_Integer and None not in dict(ranges.values()).values()
-                else None
-            )
-        return found
+        if found is not None or not isinstance(value, torch.SymInt):
+            return found
+        formula = symbols.expression(value)
+        mosts = {each: self._most_of_symbol(each) for each in formula.free_symbols}
+        if None in mosts.values():
+            return None
+        highest = symbols.value_range(formula, {x: (0, most) for x, most in mosts.items()})[1]
+        return int(highest) if highest.is_Integer else None
 
-    def _most(self, symbol: Any) -> int | None:
+    def _most_of_symbol(self, symbol: Any) -> int | None:
         """From the size of a mask. With dynamic shapes that adds a guard."""
         source, dim = self._recorder.holder_of(self._recorder.side, symbol)
         if not symbols.counts_in(symbol):
             return int(example_of(source) if dim is None else example_of(source).shape[dim])
-        return self._most_at(source)
+        return _most_counted_by(source)
 
-    def _most_at(self, node: Node) -> int | None:
-        tensors = [x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor)]
-        name = name_of(node)
-        is_a_count = name in ("nonzero", "argwhere", "where", "count_nonzero", "unique")
-        masks = tensors[:1] if is_a_count else [x for x in tensors if x.dtype == torch.bool]
-        if masks and (
-            is_a_count or name in ("sum", "masked_select") or node.target is operator.getitem
-        ):
-            size = tensors[0].numel() if name == "masked_select" else masks[0].numel()
-            return None if symbols.counts_in(size) else int(size)
-        passes_on = node.target in (ops.enter, ops.new_number, torch.ops.aten.sym_size.int)
-        is_same = (
-            passes_on
-            or name in ("item", "long", "int")
-            or isinstance(example_of(node.args[0] if node.args else None), tuple)
-        )
-        return self._most_at(node.all_input_nodes[0]) if is_same else None
+
+def _most_counted_by(node: Node) -> int | None:
+    """The size of the mask that the count in `node` comes from."""
+    name, operands = name_of(node), [example_of(each) for each in node.all_input_nodes]
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    masks = [each for each in tensors if each.dtype == torch.bool]
+    if isinstance(own := example_of(node), Tensor) and own.dim() == 0 and fake.version_of(own):
+        return None  # a count that was written in place
+    if name in _COUNT_ELEMENTS and tensors:
+        shapes = [each.shape for each in tensors]
+    elif masks and (name == "sum" or node.target is operator.getitem):
+        shapes = [masks[0].shape]
+    else:
+        is_same = node.target in _PASS_A_COUNT_ON or name in ("item", "long", "int")
+        is_part = bool(operands) and isinstance(operands[0], tuple)
+        return _most_counted_by(node.all_input_nodes[0]) if is_same or is_part else None
+    return None if symbols.counts_in(shapes) else int(math.prod(torch.broadcast_shapes(*shapes)))
 
 
 def len_of(tensor: Tensor) -> Any:

@@ -23,7 +23,7 @@ _EXACT = (torch.bool, torch.int32, torch.int64, torch.float32, torch.float64)
 def most_of(
     cx: Context, value: Any, may_be_negative: bool = False, steps: int = _MOST_STEPS
 ) -> Any:
-    """An upper bound in the sizes of inputs. None if there is none, or a value could be negative."""
+    """An upper bound in the sizes of inputs, or None, as when a value could be negative."""
     traced = value.meta.get("val") if isinstance(value, Node) else value
     if isinstance(traced, (int, float, *symbols.SYMBOLIC)):
         return _most_of_number(cx, traced, may_be_negative)
@@ -41,6 +41,8 @@ def most_of(
         is_clamped = name == "clamp_min" and isinstance(args[1], int) and args[1] >= 0
         return most_of(cx, operand, is_clamped or (may_be_negative and keeps_order), steps - 1)
 
+    if (limit := _limit_of(value)) is not None and not first.is_floating_point():
+        return sympy.Integer(limit)
     if name in _KEEP_VALUES and isinstance(traced, Tensor):
         return most(args[0])
     if name == "getitem" and args[0].target.__name__.startswith(("unbind", "split")):
@@ -61,6 +63,18 @@ def most_of(
     if name in ("div", "floor_divide") and isinstance(args[1], (int, float)) and args[1] >= 1:
         return most(args[0])
     return None
+
+
+def _limit_of(node: Any) -> int | None:
+    """For `x % n` and `x.clamp(low, n)`, which bound any `x`."""
+    source, limit = node.args[:2] if len(node.args) > 1 else (node, None)
+    if type(limit) is not int or limit < 1:
+        return None
+    if node.target is torch.ops.aten.remainder.Scalar:
+        return limit - 1
+    has_floor = getattr(source, "target", None) is torch.ops.aten.clamp_min.default
+    is_clamp = has_floor and node.target is torch.ops.aten.clamp_max.default
+    return limit if is_clamp and type(source.args[1]) is int and source.args[1] >= 0 else None
 
 
 def _most_of_number(cx: Context, number: Any, may_be_negative: bool = False) -> Any:

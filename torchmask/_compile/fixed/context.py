@@ -127,7 +127,7 @@ class Context:
         """What was made on one side of a branch may be wrong outside it."""
         if not self.has_made(key):
             self._made[self.side, key] = make()
-        return self._made_earlier(key)  # type: ignore[no-any-return]
+        return self._made_earlier(key)
 
     def _made_earlier(self, key: Hashable, sides: Sequence[int] | None = None) -> Any:
         keys = ((side, key) for side in (self.checks.sides if sides is None else sides))

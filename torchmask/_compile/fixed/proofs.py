@@ -91,7 +91,7 @@ class Knowledge:
         if name == "Mul" or (name in ("Pow", "PowByNatural") and args[1].is_Integer):
             return formula.func(*ends)
         if name in _DIVISIONS and (args[1].is_integer or lows[1].is_positive):
-            quotient = symbols.FloorDiv(ends[0], symbols.Max(1, lows[1]))
+            quotient: Any = symbols.FloorDiv(ends[0], symbols.Max(1, lows[1]))
             quotient += int(name not in _DIVISIONS[:2])
             return quotient if is_upper else sympy.Integer(0)
         if name == "OpaqueUnaryFn_sqrt":

@@ -33,7 +33,7 @@ def _mask_of_keys(query: Padded, key: Padded, mask: Tensor | None, is_causal: bo
 
 @rule(*(name + part for name in (_ON_THE_CPU, *_ON_CUDA) for part in ("", "_backward")))
 def _attention(cx: Context, *args: Any, **options: Any) -> Result:
-    """All padding is zeroed, so a query that is padding gets a gradient of zeros and adds nothing."""
+    """All padding is zeroed, so a query that is padding adds nothing to a gradient."""
     given = dynamo.named_arguments(cx.op, args, options)
     tensors = [name for name, x in given.items() if isinstance(x, Padded) and x.ndim >= 3]
     rows = [name for name in tensors if name not in _MASKS]

@@ -57,8 +57,8 @@ def _histc(cx: Context, x: Padded, bins: int = 100, min: Any = 0, max: Any = 0) 
 
 
 def _runs(cx: Context, x: Padded) -> tuple[Padded, Tensor, Padded]:
-    """For a packed vector: the first of each run of equal elements, the run that each element is in,
-    and the length of each run."""
+    """For a packed vector: the first of each run of equal elements, the run that each element is
+    in, and the length of each run."""
     own = x.layouts[0]
     starts = own.valid & ((own.iota() == 0) | (x.data != x.data.roll(1)))
     runs = Layout("mask", starts, cx.new_count(starts.sum(), own.slots))
