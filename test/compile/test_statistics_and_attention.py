@@ -47,7 +47,14 @@ def repeats(x, m):
     return known, *(x.repeat_interleave(each).cumsum(0).sum() for each in bounded)
 
 
-@each_of(medians, quantiles, the_rank_is_a_count, ties, histograms, repeats)
+def members(x, m):
+    odd = torch.where(TIED == 0, torch.inf, _with_nan(TIED.double()))
+    among = torch.cat([odd[m], x[m], x[m]])  # of more than 12, torch would sort them
+    found = torch.isin(odd.view(2, 3), among), torch.isin(TIED, among, invert=True)
+    return *found, torch.isin(2, TIED[m]), (torch.isin(odd[m], odd.flip(0)[:3]) * x[m]).sum()
+
+
+@each_of(medians, quantiles, the_rank_is_a_count, ties, histograms, repeats, members)
 def test_a_statistic(function):
     assert_static(function, [(vector(seed), mask) for seed, mask in enumerate(masks())])
 

@@ -36,8 +36,9 @@ def test_each_rule_meets_a_layout_other_than_the_plain_one():
         verdict = comparison.verdict_on(
             case.program, case.calls, reached, backend="aot_eager", static=True
         )
-        # Tracing cummax assumes that something is selected.
-        assert verdict == (comparison.ASSERTED if name == "scans" else comparison.PADDED), case.name
+        # Tracing cummax, diagonal and cdist assumes that something is selected.
+        is_asserted = name in ("scans", "windows", "distances")
+        assert verdict == (comparison.ASSERTED if is_asserted else comparison.PADDED), case.name
     assert {rule for rule, _ in reached} >= sweep.RULE_NAMES
     beyond_plain = {rule for rule, kind in reached if kind not in ("mask", "whole")}
     assert sweep.RULE_NAMES - beyond_plain == sweep.TAKE_NO_LAYOUT

@@ -134,9 +134,9 @@ class Originals:
         self._tracked = 0
 
     def note(self, variable: Variable) -> None:
-        for each in (variable, vars(variable).get("_base_vt")):
-            is_new = each is not None and id(each) not in self.by_id
-            if is_new and _has_type(each, ValueMutationExisting):
+        base: Variable = vars(variable).get("_base_vt")
+        for each in [variable] if base is None else [variable, base]:
+            if id(each) not in self.by_id and _has_type(each, ValueMutationExisting):
                 fields = None if each.mutation_type.is_modified else _fields_of(each)
                 self.by_id[id(each)] = each, fields
 

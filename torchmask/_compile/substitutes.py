@@ -87,6 +87,23 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     return terms.new_zeros(minlength).scatter_add(0, input.clamp(0, minlength - 1), terms)
 
 
+def isin(
+    elements: Any, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    """torch's own indexes the test elements, of which there may be none."""
+    if not isinstance(elements, Tensor):
+        return (test_elements == elements).any() != invert
+    dtype = torch.promote_types(elements.dtype, test_elements.dtype)
+    values, among = elements.detach().to(dtype), test_elements.detach().flatten().to(dtype)
+    if dtype.is_floating_point:  # NaN equals nothing, and would mislead the search
+        nans, among = among.isnan().sum(), torch.where(among.isnan(), torch.inf, among)
+    ordered, flat = among.sort().values, values.flatten().contiguous()
+    hits = torch.searchsorted(ordered, flat, right=True) - torch.searchsorted(ordered, flat)
+    if dtype.is_floating_point:
+        hits = torch.where(flat.isnan(), 0, hits - (flat == torch.inf) * nans)
+    return ((hits > 0) != invert).view(values.shape)
+
+
 def pad(input: Tensor, pad: list[Any], mode: str, value: Any) -> Tensor:
     """With a count as the value."""
     filler = torch.scalar_tensor(value, dtype=input.dtype, device=input.device)
@@ -119,6 +136,11 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
         repeats = example_of(node.args[1] if len(node.args) > 1 else node.kwargs.get("repeats"))
         is_selection = isinstance(repeats, Tensor) and symbols.counts_in(repeats.shape)
         found = repeat_interleave if is_selection and repeats.dim() == 1 else None
+    elif name == "isin" and symbols.counts_in(values):
+        among = example_of(node.args[1] if len(node.args) > 1 else node.kwargs["test_elements"])
+        dtypes = [each.dtype for each in values if isinstance(each, Tensor)]
+        is_ordered = not any(each.is_complex or each == torch.bool for each in dtypes)
+        found = isin if isinstance(among, Tensor) and is_ordered else None
     elif name in ("index_select", "index_add", "index_add_") and len(node.args) > 2:
         is_squeezed = side_of(node) and example_of(node.args[2]).dim() == 0 < values[0].dim()
         found = _with_a_vector_index(name) if is_squeezed else None

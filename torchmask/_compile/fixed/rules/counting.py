@@ -127,10 +127,3 @@ def _repeat_interleave(cx: Context, repeats: Padded, *, output_size: Any = None)
     positions = layout.positions if layout else torch.arange(cx.number(size), device=cx.device)
     slots = torch.searchsorted(ends, positions, right=True).clamp(max=own.slots - 1)
     return Padded(own.positions[slots], [layout])
-
-
-@rule(aten.isin.Tensor_Tensor)
-def _isin(cx: Context, x: Padded, among: Padded, *, invert: bool = False, **_: Any) -> Padded:
-    among = flattened(cx, among)
-    found = ((x.data[..., None] == among.data) & among.layouts[0].valid).any(-1)
-    return Padded(~found if invert else found, x.layouts)

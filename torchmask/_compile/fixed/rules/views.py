@@ -306,11 +306,25 @@ def _unfold(cx: Context, x: Padded, dim: int, size: Any, step: Any) -> Padded:
     return Padded(cx.on_data(x, dim, size, step), [*x.layouts, None])
 
 
-@rule(aten.diagonal.default)
-def _diagonal(cx: Context, x: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
+def _square(cx: Context, x: Padded, offset: int, dim1: int, dim2: int) -> tuple[Padded, Padded]:
+    """`x` with one layout for both dimensions, and its diagonal."""
     rest = [own for dim, own in enumerate(x.layouts) if dim not in x.dims([dim1, dim2])]
     if layout := x.layouts[dim1] or x.layouts[dim2]:
         if offset:
             cx.refuse("has no rule for an offset in a selection")
         x = cx.moved(cx.moved(x, dim1, layout), dim2, layout)
-    return Padded(x.data.diagonal(offset, dim1, dim2), [*rest, layout])
+    return x, Padded(x.data.diagonal(offset, dim1, dim2), [*rest, layout])
+
+
+@rule(aten.diagonal.default)
+def _diagonal(cx: Context, x: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
+    return _square(cx, x, offset, dim1, dim2)[1]
+
+
+@rule(aten.diagonal_scatter)
+def _diagonal_scatter(
+    cx: Context, x: Padded, part: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Padded:
+    x, old = _square(cx, x, offset, dim1, dim2)
+    values = cx.broadcast_to(part, old.layouts, old.data.shape).data
+    return Padded(x.data.diagonal_scatter(values, offset, dim1, dim2), x.layouts)
