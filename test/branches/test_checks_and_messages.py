@@ -206,3 +206,24 @@ def test_a_refusal_inside_a_library_names_the_users_line():
 
     refusal = refusal_of(step)
     assert "torchvision" in refusal and f"Called from {place_of(step, 1)[:-1]}." in refusal
+
+
+def test_a_frame_with_nothing_to_compile_is_no_obstacle():
+    def step(x, m):
+        while x.sum() > 9:
+            x = x / 2
+        return x
+
+    report = torchmask.explain(step, static=True, backend="aot_eager")(vector(), masks()[0])
+    assert [each.line - step.__code__.co_firstlineno for each in report.remaining] == [1]
+
+
+def test_the_advice_on_a_size_from_a_tensor_fits_it():
+    def size_of(x):
+        return (x[0].detach() * 3).long().abs()
+
+    returned = refusal_of(lambda x, m: x.new_ones(size_of(x).item()))
+    unbounded = refusal_of(lambda x, m: torch.arange(size_of(x).item()).sum())
+    assert "Python number" in returned and "clamp(0, " in unbounded
+    assert "pack" not in returned + unbounded
+    assert_static(lambda x, m: torch.arange(size_of(x).clamp(0, 4).item()).sum() * x)

@@ -249,3 +249,14 @@ def test_with_inductor():
 def test_results_that_differ_are_refused_by_line_and_cause(function, cause):
     refusal = refusal_of(function)
     assert cause in refusal and place_of(function, 0) in refusal
+
+
+def test_a_mask_of_no_dimensions():
+    def step(x, m):
+        total, y = x.sum(), x.clone()
+        total[m[0]] = 0
+        total[~m[1]] /= x[2][~m[1]]
+        y[m[2]] = x * 2
+        return total, y, x[m[3]].sum(0)
+
+    assert_static(step)

@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 SAMPLES, LARGEST = 3, 300
 # In eager code these crash the process on sizes that do not fit, so they get only ones that do.
-TRUST_THEIR_SIZES = ("native_batch_norm", "_batch_norm_with_update", "embedding_bag")
+TRUST_THEIR_SIZES = ("native_batch_norm", "_batch_norm_with_update", "embedding_bag", "_attention")
+# A selection in this position would not be, and then the result is not defined.
+MUST_BE_SORTED = {"searchsorted": 0, "bucketize": 1}
 LEFT_OUT = {
     "empty": "its result is not defined",
     "jiterator": "it needs a GPU",
@@ -109,6 +111,8 @@ def cases_of(name, info):
     turns = itertools.count(seed)
     for number, (leaves, structure) in enumerate(_samples(info, chance)):
         candidates = [index for index, each in enumerate(leaves) if _can_be_selected(each)]
+        if name in MUST_BE_SORTED:
+            candidates = [each for each in candidates if each != MUST_BE_SORTED[name]]
         alike = [each for each in candidates if leaves[each].shape == leaves[candidates[0]].shape]
         for chosen in [*([each] for each in candidates), *[alike][: len(alike) > 1]]:
             shape = leaves[chosen[0]].shape

@@ -29,6 +29,7 @@ NAMES_IN_TORCH = (
     "_TorchCompileWrapper",
     "_dynamo.config.capture_scalar_outputs",
     "_dynamo.exc.RestartAnalysis",
+    "_dynamo.exc.SkipFrame",
     "_dynamo.exc.TensorifyScalarRestartAnalysis",
     "_dynamo.exc.TorchRuntimeError",
     "_dynamo.exc.Unsupported",
@@ -237,6 +238,10 @@ def is_restart(error: BaseException) -> bool:
 
 def is_graph_break(error: BaseException) -> bool:
     return isinstance(error, (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError))
+
+
+def is_frame_without_operators(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.SkipFrame) and "No ops traced" in str(error)
 
 
 def is_error_of_an_operator(error: BaseException) -> bool:

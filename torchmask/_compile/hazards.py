@@ -18,7 +18,14 @@ from torchmask._compile.graph import (
     selections_in,
     written_by,
 )
-from torchmask._compile.notes import USE_A_BACKEND, USE_PACK, USE_STATIC, Failure, entry_at
+from torchmask._compile.notes import (
+    USE_A_BACKEND,
+    USE_A_NUMBER,
+    USE_PACK,
+    USE_STATIC,
+    Failure,
+    entry_at,
+)
 
 
 def _nodes_with(counts: set[Any], nodes: list[Node]) -> list[Node]:
@@ -33,7 +40,9 @@ def counts_that_leave(module: GraphModule, nodes: list[Node]) -> Iterator[Failur
             sources = _nodes_with(counts, nodes)
             what = "the shape of a result" if isinstance(example_of(node), Tensor) else "a number"
             reason = f"{what} that leaves the graph depends on data"
-            yield Failure(entry_at(sources[0] if sources else node, reason, USE_PACK), sources)
+            origin = sources[0] if sources else node
+            advice = USE_A_NUMBER if name_of(origin) == "item" else USE_PACK
+            yield Failure(entry_at(origin, reason, advice), sources)
 
 
 def counts_taken_not_to_be_one(nodes: list[Node]) -> Iterator[Failure]:

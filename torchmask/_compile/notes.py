@@ -60,6 +60,7 @@ DRAWS_DIFFER = (
 USE_PACK = (
     "Write rows, count = torchmask.pack(x, mask, size). Only the first `count` rows are real."
 )
+USE_A_NUMBER = "Pass the size as a Python number."
 USE_A_BACKEND = 'Use backend="inductor" or "aot_eager".'
 USE_STATIC = "Pass static=True to make that an assert on the device."
 USE_WHERE = "Compute both sides, and choose between them with torch.where."

@@ -193,7 +193,8 @@ class Trace:
             self.decisions.refuse(self._site_of_rewrites, of_dynamo)
             self.frame.trace_again()
         elif self.is_frame_refused or not (self._own_sites() or self.has_reached_backend):
-            self._note_break(str(cause), stack)
+            if not frames.is_frame_without_operators(cause):
+                self._note_break(str(cause), stack)
         else:
             self._refuse_sites(failures or [Failure(of_dynamo, [])])
             self.frame.trace_again()

@@ -192,7 +192,10 @@ class Director:
             own.go_to(own.index + 1)
             return True
         elif own.is_at_a_subscript():
+            self._widen_a_scalar_mask(own)
             self._subscript(own)
+        elif name == "STORE_SUBSCR":
+            self._widen_a_scalar_mask(own)
         elif (slot := own.formatted_slot()) is not None:
             self._format(own, slot)
         elif name == "IS_OP":
@@ -243,6 +246,16 @@ class Director:
         else:
             own.go_to(head)
         return is_taken
+
+    def _widen_a_scalar_mask(self, own: Activation) -> None:
+        """torch reads a mask of no dimensions as a bool. `x[m]` is `x[None][m[None]]`."""
+        nodes = [variables.node_of(each) for each in own.stack[-2:]]
+        x, mask = map(example_of, nodes)
+        is_a_mask = isinstance(mask, Tensor) and mask.dim() == 0 and mask.dtype == torch.bool
+        if is_a_mask and isinstance(x, Tensor):
+            own.arrive()
+            rows = [self._recorder.emit(torch.unsqueeze, each, 0) for each in nodes]
+            own.stack[-2:] = map(self.interpreter.variable_of, rows)
 
     def _subscript(self, own: Activation) -> None:
         if isinstance(example_of(variables.node_of(own.stack[-2])), Tensor):

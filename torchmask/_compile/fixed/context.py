@@ -20,7 +20,7 @@ from torchmask._compile.checks import Checks
 from torchmask._compile.fixed.counts import Counts
 from torchmask._compile.fixed.layout import Layout, Padded, valid_slots
 from torchmask._compile.fixed.proofs import Knowledge
-from torchmask._compile.notes import USE_PACK, Refusal
+from torchmask._compile.notes import USE_A_NUMBER, USE_PACK, Refusal
 
 Result = Padded | Sequence[Padded | None] | None
 Rule = Callable[..., Result]
@@ -202,7 +202,10 @@ class Context:
             return found
         most = Knowledge(self.counts, set()).most(length)
         if most is None:
-            raise Refusal("a size here depends on data and has no upper bound", USE_PACK)
+            advice = (
+                f"{USE_A_NUMBER} Or bound the tensor that holds it, with clamp(0, most)."
+            )
+            raise Refusal("a size here depends on data and has no upper bound", advice)
         return self.packed(
             length, max(int(most), 1) if most.is_Integer else self.counts.evaluate(most)
         )

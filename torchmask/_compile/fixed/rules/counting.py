@@ -98,8 +98,8 @@ def _unique_consecutive(
     return_counts: bool = False,
     dim: Any = None,
 ) -> Result:
-    if dim is not None and x.ndim > 1:
-        cx.refuse("has no rule for whole rows")
+    if dim is not None and (x.ndim > 1 or dim < 0):  # torch traces a negative one wrongly
+        cx.refuse("has no rule for whole rows, or for a negative dim")
     flat = flattened(cx, x)
     packed = cx.compacted(flat, 0)
     firsts, runs, lengths = _runs(cx, packed)
