@@ -191,3 +191,12 @@ def too_many_paths(x, m, parts=()):
 def test_past_a_limit_it_is_refused(function, line, cause):
     refusal = refusal_of(function)
     assert cause in refusal and place_of(function, line) in refusal
+
+
+def test_a_list_of_dimensions_from_arange_is_known():
+    def step(x, m):
+        written = torch.arange(2)
+        written.data[0] = m.sum()
+        return x.view(1, 2, 3).sum(torch.arange(1, 3).tolist()), x * written.tolist()[0]
+
+    assert_static(step)

@@ -260,3 +260,13 @@ def test_a_mask_of_no_dimensions():
         return total, y, x[m[3]].sum(0)
 
     assert_static(step)
+
+
+def test_an_index_of_no_dimensions_stays_a_tensor_under_vmap():
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    def step(x, m):
+        with TransformGetItemToIndex():  # as the attention masks of transformers are made
+            return torch.vmap(lambda index: m[index])(torch.arange(3)) * x[:3]
+
+    assert_static(step)

@@ -75,6 +75,15 @@ def _data_in(variable: Variable) -> Node | None:
     return node if symbols.counts_in(value) else None
 
 
+def _fresh_range(variable: Variable) -> range | None:
+    """The values of a `torch.arange` of constants that nothing has used, and so written to."""
+    node: Any = variables.node_of(variable)
+    if name_of(node) != "arange" or node.users or example_of(node).dtype != torch.int64:
+        return None
+    is_plain = all(type(x) is int for x in node.args) and set(node.kwargs) <= {"device", "dtype"}
+    return range(*node.args) if is_plain else None
+
+
 class Director:
     def __init__(
         self, frame: Frame, plan: Plan, is_refused: Callable[[Site], bool], pads: bool
@@ -192,9 +201,8 @@ class Director:
             own.go_to(own.index + 1)
             return True
         elif own.is_at_a_subscript():
-            self._widen_a_scalar_mask(own)
             self._subscript(own)
-        elif name == "STORE_SUBSCR":
+        elif name == "STORE_SUBSCR" and self.interpreter.can_hold_a_branch():
             self._widen_a_scalar_mask(own)
         elif (slot := own.formatted_slot()) is not None:
             self._format(own, slot)
@@ -259,7 +267,9 @@ class Director:
 
     def _subscript(self, own: Activation) -> None:
         if isinstance(example_of(variables.node_of(own.stack[-2])), Tensor):
-            self._index_a_tensor(own)
+            if self.interpreter.can_hold_a_branch():  # under vmap, an index is no number
+                self._widen_a_scalar_mask(own)
+                self._index_a_tensor(own)
         elif (index := _data_in(own.stack[-1])) and self._takes(own):
             self._index_a_list(own, index)
 
@@ -392,6 +402,8 @@ class Director:
             texts = list(filter(None, map(variables.text_of, args[1:])))
             self.paths.require(condition, True, self.paths.message_for(AssertionError, texts))
             return variables.constant(None)
+        if plain is Tensor.tolist and (numbers := _fresh_range(args[0])) is not None:
+            return self.interpreter.activation.call(list, variables.constant(tuple(numbers)))
         if plain in (torch.squeeze, Tensor.squeeze) and self._plan.branches_at_squeeze:
             self._branch_at_squeeze(*args)
         if plain in (torch.equal, Tensor.equal, torch.allclose, Tensor.allclose) and len(args) == 2:

@@ -202,9 +202,7 @@ class Context:
             return found
         most = Knowledge(self.counts, set()).most(length)
         if most is None:
-            advice = (
-                f"{USE_A_NUMBER} Or bound the tensor that holds it, with clamp(0, most)."
-            )
+            advice = f"{USE_A_NUMBER} Or bound the tensor that holds it, with clamp(0, most)."
             raise Refusal("a size here depends on data and has no upper bound", advice)
         return self.packed(
             length, max(int(most), 1) if most.is_Integer else self.counts.evaluate(most)
