@@ -200,3 +200,62 @@ def test_a_list_of_dimensions_from_arange_is_known():
         return x.view(1, 2, 3).sum(torch.arange(1, 3).tolist()), x * written.tolist()[0]
 
     assert_static(step)
+
+
+def indexed_by_a_list_of_numbers(x, m):
+    order = x.detach().argsort()
+    places = [(order == rank).nonzero().item() for rank in (0, 4)]
+    return x[places], x[None][:, [-1, *m[:2].long().tolist()]]
+
+
+def the_only_element(x, m):
+    return x * x[m].item() + int(m.nonzero())
+
+
+def returns_a_view_at_an_index(x, m):
+    with torch.no_grad():
+        place = x.argmax()
+    return (x * 2)[place], x.exp().view(2, 3)[:, m[0].long()]
+
+
+def numbers_among_other_indices(x, m):
+    cube, i, j = x.view(3, 2, 1) * x, m[0].long(), m.sum().item() - 3
+    read = cube[:, i], cube[..., j], cube[None, i, ..., j, None], cube[[2, 0], i, [j, 1]]
+    masked = cube[cube[:, :, 0] > 0, j].sum(), cube[j // 2, True, i]
+    return [each * 1 for each in (*read, *masked)]
+
+
+def writes_at_numbers(x, m):
+    y, i = x.view(2, 3) * 2, m[0].long()
+    y[i] = 1
+    y[0, i.item()] = x[0]
+    y[..., i, None] = y[:, :1] * 3
+    y[i] += x[:3]
+    if m[1]:
+        y[:, [m.sum().item() - 1, -1]] *= x[1]
+    return y
+
+
+@each_of(
+    indexed_by_a_list_of_numbers,
+    the_only_element,
+    returns_a_view_at_an_index,
+    numbers_among_other_indices,
+    writes_at_numbers,
+)
+def test_a_number_from_a_tensor(function):
+    assert_static(function)
+
+
+def test_a_view_of_an_input_at_an_index_is_refused():
+    assert "clone()" in refusal_of(lambda x, m: x[x.argmax()])
+
+
+def test_an_index_of_no_dimensions_that_is_an_input():
+    def step(x, i):
+        y = x.view(2, 3) * 2
+        y[:, [i.item(), 2]] = 3
+        y[i, 0] = x[i]
+        return y[:, i] * y[i, i]
+
+    assert_static(step, [(vector(), torch.tensor(each)) for each in (1, 0, -2, 2)])

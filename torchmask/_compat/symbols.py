@@ -301,3 +301,10 @@ def is_lost_count(error: BaseException) -> bool:
     which cannot read one."""
     unreadable = "Batching rule not implemented for aten::sym_size" in str(error)
     return unreadable or isinstance(error, PendingUnbackedSymbolNotFound)
+
+
+def settle_a_written_view(shape_env: Any, view: torch.Tensor) -> None:
+    """After a write through `x[number]`, autograd takes that view again when it is next asked. That
+    makes a symbol which dynamo would look for in a result."""
+    _ = view.grad_fn
+    shape_env.pending_fresh_unbacked_symbols.clear()

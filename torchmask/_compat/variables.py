@@ -42,6 +42,10 @@ def tuple_items(variable: Variable) -> list[Variable] | None:
     return variable.items if type(variable) is kinds.TupleVariable else None
 
 
+def list_items(variable: Variable) -> list[Variable] | None:
+    return variable.items if type(variable) is kinds.ListVariable else None
+
+
 def constant_of(variable: Variable) -> Any:
     """A number, a string or None, or else UNKNOWN."""
     variable = variable.realize()

@@ -26,6 +26,7 @@ from torchmask._compile.notes import (
     Failure,
     entry_at,
 )
+from torchmask._compile.returned_views import is_a_view_at_a_count
 
 
 def _nodes_with(counts: set[Any], nodes: list[Node]) -> list[Node]:
@@ -42,6 +43,8 @@ def counts_that_leave(module: GraphModule, nodes: list[Node]) -> Iterator[Failur
             reason = f"{what} that leaves the graph depends on data"
             origin = sources[0] if sources else node
             advice = USE_A_NUMBER if name_of(origin) == "item" else USE_PACK
+            if is_a_view_at_a_count(example_of(node)):
+                reason, advice = "a result is a view whose place depends on data", "clone() it."
             yield Failure(entry_at(origin, reason, advice), sources)
 
 

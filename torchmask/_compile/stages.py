@@ -18,6 +18,7 @@ from torchmask._compile.head import rewrite_heads
 from torchmask._compile.implicit_checks import add_implicit_checks
 from torchmask._compile.notes import USE_WHERE, Entry, Failure, Refusal, entry_at
 from torchmask._compile.overlap import WrittenInputs
+from torchmask._compile.returned_views import copy_views_at_a_count
 from torchmask._compile.rewrite import rewrite
 from torchmask._compile.trace import Trace
 from torchmask._library import source_digest
@@ -63,6 +64,8 @@ def compile_graph(
     failures = _hazards_in(trace, nodes)
     trace.retry_without(failures)
     if backend.pads and not failures:
+        if backend.static:
+            copy_views_at_a_count(module.graph)
         trace.retry_without(hazards.counts_that_leave(module, nodes))
         add_implicit_checks(nodes, shape_env)
         compiler = _with_the_pass(trace, nodes, compiler)

@@ -104,6 +104,12 @@ def isin(
     return ((hits > 0) != invert).view(values.shape)
 
 
+def item(input: Tensor) -> Any:
+    size = torch.scalar_tensor(input.numel(), dtype=torch.int64, device=input.device)
+    check(size == 1, "item(): a selection has more or fewer elements than one")
+    return torch.cat([input.detach().flatten(), input.new_zeros(1)])[0].item()
+
+
 def pad(input: Tensor, pad: list[Any], mode: str, value: Any) -> Tensor:
     """With a count as the value."""
     filler = torch.scalar_tensor(value, dtype=input.dtype, device=input.device)
@@ -136,6 +142,8 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
         repeats = example_of(node.args[1] if len(node.args) > 1 else node.kwargs.get("repeats"))
         is_selection = isinstance(repeats, Tensor) and symbols.counts_in(repeats.shape)
         found = repeat_interleave if is_selection and repeats.dim() == 1 else None
+    elif name == "item" and symbols.counts_in(getattr(values[0], "shape", ())):
+        found = item
     elif name == "isin" and symbols.counts_in(values):
         among = example_of(node.args[1] if len(node.args) > 1 else node.kwargs["test_elements"])
         dtypes = [each.dtype for each in values if isinstance(each, Tensor)]

@@ -54,6 +54,7 @@ class Trace:
         self.unchecked: list[Entry] = []
         self._remaining: list[Entry] = []
         self._failures: list[Failure] = []
+        self._first_selection: list[FrameSummary] = []  # for an error that has no line of its own
         self.branches: Director | None = None
         if backend.static and not self.is_frame_refused:
             plan = self.decisions.plans[frame.site]
@@ -121,6 +122,7 @@ class Trace:
         given, counts = map(symbols.original_counts_in, (operands, [operands, result]))
         if node in self.captured or counts - given:  # with fullgraph=True, dynamo captures too
             tag_with_site(node, self.frame.current_site())
+            self._first_selection = self._first_selection or self.frame.current_stack()
         if self.backend.static or not counts:
             return
         if self.frame.may_catch():
@@ -209,6 +211,7 @@ class Trace:
 
     def _known_cause(self, error: BaseException, stack: list[FrameSummary]) -> Entry | None:
         fallback = next(iter(self.captured), None) or self.frame.current_stack()
+        fallback = fallback or self._first_selection
         if isinstance(error, Refusal):
             return entry_at(error.place or fallback, error.reason, error.advice)
         if self._is_about_a_count(error):

@@ -23,13 +23,14 @@ from torchmask._compile.branches.known import Known
 from torchmask._compile.branches.loops import Loops, Turn
 from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
-from torchmask._compile.branches.refusals import MOST_PATHS, Plan
+from torchmask._compile.branches.refusals import Plan
 from torchmask._compile.branches.sides import Recorder
+from torchmask._compile.branches.subscripts import Subscripts
 from torchmask._compile.graph import name_of, side_of
 from torchmask._compile.notes import Entry, Refusal, entry_at
+from torchmask._compile.returned_views import is_a_view_at_a_count
 from torchmask._compile.substitutes import has_a_minlength, substitute
 
-_INDICES = (torch.int32, torch.int64)
 _MERGED = "both sides of a branch run, and their results are merged"
 
 
@@ -39,14 +40,6 @@ def _is_zero(tensor: Tensor) -> Any:
 
 def _has_size_one(tensor: Tensor, dim: int) -> Any:
     return tensor.shape[dim] == 1
-
-
-def _is_inside(index: Any, length: int) -> Any:
-    return (index >= -length) & (index < length)
-
-
-def _picks(index: Any, item: int, length: int) -> Any:
-    return (index == item) | (index == item - length)
 
 
 def _are_equal(a: Tensor, b: Tensor) -> Any:
@@ -95,6 +88,7 @@ class Director:
         self.paths = Paths(frame, self.interpreter, self._recorder, self.merging, plan)
         self._known = Known()
         self._loops = Loops(frame, self.interpreter, self._recorder, self._known)
+        self._subscripts = Subscripts(self.interpreter, self._recorder, self.paths, self._known)
         self.logs = logs.Logs()
         self._entries: list[Entry] = []
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
@@ -158,6 +152,9 @@ class Director:
         watching = WatchingWrites()
         with watching if self.is_on_a_side or aliases.is_watching else contextlib.nullcontext():
             result = run()
+        target = next(iter(operands[0]), None)
+        if is_a_view_at_a_count(target) and (result is None or result is target):
+            symbols.settle_a_written_view(self._frame.shape_env, target)
         if watching.written:
             self.merging.writers.add(node)
             recorder.side.written.update(map(memory_of, watching.written))
@@ -200,10 +197,8 @@ class Director:
             own.stack[-1] = self.interpreter.variable_of(self._recorder.emit(_is_zero, node))
             own.go_to(own.index + 1)
             return True
-        elif own.is_at_a_subscript():
+        elif own.is_at_a_subscript() or name == "STORE_SUBSCR":
             self._subscript(own)
-        elif name == "STORE_SUBSCR" and self.interpreter.can_hold_a_branch():
-            self._widen_a_scalar_mask(own)
         elif (slot := own.formatted_slot()) is not None:
             self._format(own, slot)
         elif name == "IS_OP":
@@ -255,65 +250,12 @@ class Director:
             own.go_to(head)
         return is_taken
 
-    def _widen_a_scalar_mask(self, own: Activation) -> None:
-        """torch reads a mask of no dimensions as a bool. `x[m]` is `x[None][m[None]]`."""
-        nodes = [variables.node_of(each) for each in own.stack[-2:]]
-        x, mask = map(example_of, nodes)
-        is_a_mask = isinstance(mask, Tensor) and mask.dim() == 0 and mask.dtype == torch.bool
-        if is_a_mask and isinstance(x, Tensor):
-            own.arrive()
-            rows = [self._recorder.emit(torch.unsqueeze, each, 0) for each in nodes]
-            own.stack[-2:] = map(self.interpreter.variable_of, rows)
-
     def _subscript(self, own: Activation) -> None:
         if isinstance(example_of(variables.node_of(own.stack[-2])), Tensor):
             if self.interpreter.can_hold_a_branch():  # under vmap, an index is no number
-                self._widen_a_scalar_mask(own)
-                self._index_a_tensor(own)
-        elif (index := _data_in(own.stack[-1])) and self._takes(own):
-            self._index_a_list(own, index)
-
-    def _index_a_tensor(self, own: Activation) -> None:
-        """torch reads an index of no dimensions as a number, and then loses track of it."""
-        items = variables.tuple_items(own.stack[-1])
-
-        def as_number(item: Variable) -> Variable:
-            value = example_of(node := variables.node_of(item))
-            if not (isinstance(value, Tensor) and value.dim() == 0 and value.dtype in _INDICES):
-                return item
-            if (known := self._known.number(node)) is not None:
-                return variables.constant(known)
-            own.arrive()
-            return self.interpreter.variable_of(self._recorder.emit(Tensor.item, node))
-
-        numbers = list(map(as_number, own.stack[-1:] if items is None else items))
-        own.stack[-1] = numbers[0] if items is None else variables.tuple_of(numbers)
-
-    def _index_a_list(self, own: Activation, index: Node) -> None:
-        if (known := self._known.number(index)) is not None:
-            is_number = not isinstance(example_of(index), Tensor)
-            if is_number or variables.is_sequence(own.stack[-2]):
-                own.stack[-1] = variables.constant(known)
-            return
-        value = example_of(index)
-        is_real = isinstance(value, torch.SymFloat) or (
-            isinstance(value, Tensor) and value.is_floating_point()
-        )
-        if is_real or not variables.is_sequence(own.stack[-2]):
-            return
-        self.paths.save_start()
-        emit, length = self._recorder.emit, len(own.items_of(own.stack[-2]))
-        if length > MOST_PATHS:
-            reason = (
-                f"a number from a tensor picks one of {length} items, and the limit is {MOST_PATHS}"
-            )
-            raise Refusal(reason, "Stack the items, and index that tensor.")
-        if isinstance(value, torch.SymBool):
-            index = emit(torch.sym_ite, index, 1, 0)
-        message = self.paths.message_for(IndexError, ["list index out of range"])
-        self.paths.require(emit(_is_inside, index, length), True, message)
-        picked = (x for x in range(length - 1) if self.paths.decide(emit(_picks, index, x, length)))
-        own.stack[-1] = variables.constant(next(picked, length - 1))
+                self._subscripts.index_a_tensor(own)
+        elif own.is_at_a_subscript() and (index := _data_in(own.stack[-1])) and self._takes(own):
+            self._subscripts.index_a_list(own, index)
 
     def _format(self, own: Activation, slot: int) -> None:
         node = variables.node_of(own.stack[slot])
