@@ -184,17 +184,18 @@ def test_by_default_a_branch_keeps_its_graph_break():
 
 def test_explain_lists_every_obstacle():
     def step(x, m):
-        while x.sum() > 9:
-            x = x / 2
         if m.any():
             x = x + torch.linalg.cholesky(x[:1, None].abs())[0]
         if m.all():
             print(end="")
-        return x if m[0] else -x
+        x = x if m[0] else -x
+        while x.sum() > 9:  # last, since dynamo may leave the rest of such a frame to eager code
+            x = x / 2
+        return x
 
     report = torchmask.explain(step, static=True, backend="aot_eager")(vector(), masks()[0])
     reasons = {x.line - step.__code__.co_firstlineno: x.reason for x in report.remaining}
-    assert "while" in reasons[1] and "cholesky" in reasons[4] and "print" in reasons[6]
+    assert "cholesky" in reasons[2] and "print" in reasons[4] and "while" in reasons[6]
     assert "static=True" not in str(report)
 
 

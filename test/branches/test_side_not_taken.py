@@ -298,3 +298,24 @@ def test_verify_says_that_it_cannot_compare_draws_on_one_side():
 
     with pytest.warns(UserWarning, match="cannot compare.*on one side of a branch"):
         torchmask.verify(step, static=True, backend="aot_eager")(vector(), masks()[1])
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda s: s.min(0).indices,
+        lambda s: s.argmax(),
+        lambda s: s.mode().values,
+        lambda s: s.gather(0, torch.zeros(1, dtype=torch.int64))[0],
+        lambda s: s.index_add(0, torch.zeros(1, dtype=torch.int64), s.new_ones(1)).sum(),
+    ],
+)
+def test_an_element_of_nothing_is_never_picked_on_the_side_not_taken(pick):
+    def step(x, m):
+        s = x.detach()[m][:, None].squeeze(1)
+        return x + pick(s) if s.numel() == 0 else x
+
+    try:
+        assert torch.equal(compiled(step)(vector(), masks()[0]), vector())
+    except RuntimeError as refusal:
+        assert "torchmask.compile(static=True)" in str(refusal)

@@ -133,4 +133,5 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
         return ASSERTED
     if all(errors):
         return ALWAYS_AN_ERROR
-    return BROKEN if _has_broken() else PADDED
+    # static=True cannot break, but torch 2.11 counts the error of a trace that was done again.
+    return BROKEN if _has_broken() and not options.get("static") else PADDED

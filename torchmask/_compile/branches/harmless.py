@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat import dynamo
+from torchmask._compat import dynamo, joint, symbols
 from torchmask._compile.branches.ops import NAMESPACE
 
 # By name, the position of an operand that can make an operator fail, and a value that cannot.
@@ -40,6 +40,10 @@ _NAMES = {
     *("uniform", "normal_functional", "exponential", "native_dropout", "bernoulli"),
     *("grid_sampler_2d", "grid_sampler_3d", "im2col", "col2im", "_fft_r2c", "_fft_c2r", "_fft_c2c"),
 }
+_PICK_AN_ELEMENT = (
+    *("amax", "amin", "max", "min", "aminmax", "argmax", "argmin", "median", "nanmedian"),
+    *("kthvalue", "mode", "topk"),
+)
 _PARTS_OF_NAMES = ("_pool", "upsample_", "_pad", "_scaled_dot_product_", "_batch_norm")
 # Those of ours that check nothing on the device.
 _OURS = (
@@ -52,6 +56,13 @@ def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "").split(".")[0]
 
 
+def _picks_from_nothing(node: Node) -> bool:
+    """A side may know a count to be 0, and tracing does not always see what fails then."""
+    values = joint.leaves([each.meta.get("val") for each in (*node.all_input_nodes, node)])
+    are_empty = [symbols.expression(x.numel()) == 0 for x in values if isinstance(x, Tensor)]
+    return are_empty[0] and not all(are_empty)
+
+
 def is_known(node: Node) -> bool:
     """Whether `node` has no effect, and cannot fail once its `safe_operands` are in place."""
     op: Any = node.target
@@ -62,6 +73,8 @@ def is_known(node: Node) -> bool:
         return namespace == NAMESPACE or (namespace, name) == ("torchvision", "roi_align")
     if name == "_assert_scalar":
         return dynamo.is_known_to_hold(node.args[0])
+    if name in (*_SAFE_OPERANDS, *_PICK_AN_ELEMENT) and _picks_from_nothing(node):
+        return False
     if name == "searchsorted":
         return node.kwargs.get("sorter") is None
     return (
