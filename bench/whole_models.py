@@ -41,7 +41,8 @@ def switch_transformers(length: int, width: int, experts: int) -> Work:
     )
     model = transformers.SwitchTransformersForConditionalGeneration(config)
     tokens = torch.randint(1000, (4, length))
-    return model, lambda: model(input_ids=tokens, labels=tokens).loss
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    return model, lambda: model(**batch).loss
 
 
 def wav2vec2_pretraining(seconds: float, width: int) -> Work:

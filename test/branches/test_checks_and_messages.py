@@ -228,3 +228,12 @@ def test_the_advice_on_a_size_from_a_tensor_fits_it():
     assert "Python number" in returned and "clamp(0, " in unbounded
     assert "pack" not in returned + unbounded
     assert_static(lambda x, m: torch.arange(size_of(x).clamp(0, 4).item()).sum() * x)
+
+
+def test_an_error_that_no_data_decides_is_named():
+    def step(x, m):
+        if torch.compiler.is_compiling():
+            raise KeyError("only when compiled")
+        return x
+
+    assert "KeyError" in refusal_of(step)

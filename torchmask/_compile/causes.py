@@ -47,6 +47,8 @@ def quoted(message: str) -> str:
 def of_a_break(message: str, place: Place, static: bool) -> Entry:
     if found := _BREAKS.get(frames.kind_of_break(message)):
         return entry_at(place, *found[static])
+    if raised := re.search(r"raised exception (.+)", message):
+        return entry_at(place, f"this raises while it is traced: {quoted(raised[1])}")
     reason = f"dynamo cannot trace this: {quoted(message)}"
     return entry_at(place, reason, "Move it out of the compiled function.")
 

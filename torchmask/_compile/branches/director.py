@@ -152,7 +152,7 @@ class Director:
         watching = WatchingWrites()
         with watching if self.is_on_a_side or aliases.is_watching else contextlib.nullcontext():
             result = run()
-        target = next(iter(operands[0]), None)
+        target: Any = next(iter(operands[0]), None)
         if is_a_view_at_a_count(target) and (result is None or result is target):
             symbols.settle_a_written_view(self._frame.shape_env, target)
         if watching.written:
