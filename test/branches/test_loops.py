@@ -259,3 +259,9 @@ def test_an_index_of_no_dimensions_that_is_an_input():
         return y[:, i] * y[i, i]
 
     assert_static(step, [(vector(), torch.tensor(each)) for each in (1, 0, -2, 2)])
+
+
+def test_a_number_beside_an_index_of_unknown_rank_is_refused():
+    rows = [[True, False], [False, True], [True, True]]
+    refusal = refusal_of(lambda x, m: x.view(3, 2, 1)[rows, m[0].long() - 1].sum())
+    assert "Make that a tensor" in refusal

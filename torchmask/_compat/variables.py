@@ -43,6 +43,7 @@ def tuple_items(variable: Variable) -> list[Variable] | None:
 
 
 def list_items(variable: Variable) -> list[Variable] | None:
+    variable = unwrapped(variable)
     return variable.items if type(variable) is kinds.ListVariable else None
 
 
@@ -86,11 +87,15 @@ def is_parameter(variable: Variable) -> bool:
     return issubclass(getattr(variable, "class_type", object), torch.nn.Parameter)
 
 
-def is_sequence(variable: Variable) -> bool:
+def type_of(variable: Variable) -> type:
     try:
-        return issubclass(variable.realize().python_type(), _SEQUENCES)
+        return variable.realize().python_type()
     except NotImplementedError:
-        return False
+        return object
+
+
+def is_sequence(variable: Variable) -> bool:
+    return issubclass(type_of(variable), _SEQUENCES)
 
 
 def function_of(variable: Variable) -> Any:

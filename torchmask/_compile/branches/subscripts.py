@@ -17,7 +17,7 @@ from torchmask._compile.branches.refusals import MOST_PATHS
 from torchmask._compile.branches.sides import Recorder
 from torchmask._compile.notes import Refusal
 
-_ADD_A_DIM = (bool, type(None))
+_DIMS_TAKEN: dict[Any, int] = {slice: 1, int: 1, range: 1, bool: 0, type(None): 0}
 
 
 def _is_inside(index: Any, length: int) -> Any:
@@ -42,10 +42,14 @@ def _dims_taken_by(index: Variable) -> int:
     value = example_of(variables.node_of(index))
     if isinstance(value, Tensor):
         return value.dim() if value.dtype in (torch.bool, torch.uint8) else 1
-    if any(map(variables.is_sequence, variables.list_items(index.realize()) or ())):
-        raise Refusal("a nested list is an index beside a number from data", "Make it a tensor.")
-    is_new = isinstance(value, torch.SymBool) or type(variables.constant_of(index)) in _ADD_A_DIM
-    return 0 if is_new else 1
+    kind = variables.type_of(index)
+    is_flat = kind is list and not any(
+        map(variables.is_sequence, variables.list_items(index) or ())
+    )
+    if not (is_flat or kind in _DIMS_TAKEN):
+        reason = f"a number from data is an index beside this {kind.__name__}"
+        raise Refusal(reason, "Make that a tensor.")
+    return _DIMS_TAKEN.get(kind, 1)
 
 
 def _dim_at(indices: list[Variable], place: int) -> int:
