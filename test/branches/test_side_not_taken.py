@@ -319,3 +319,15 @@ def test_an_element_of_nothing_is_never_picked_on_the_side_not_taken(pick):
         assert torch.equal(compiled(step)(vector(), masks()[0]), vector())
     except RuntimeError as refusal:
         assert "torchmask.compile(static=True)" in str(refusal)
+
+
+def test_numbers_that_only_one_side_can_read():
+    def step(x, m):
+        s, count, y = x[m], m.sum(), x.view(2, 3) * 1
+        if len(s) == 1:
+            x = x * s.item() + x[m.nonzero().item()]
+        if count < 3:
+            y[1, count] = x[[count.item() + 3]].item()
+        return x, y
+
+    assert_static(step)

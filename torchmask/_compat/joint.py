@@ -112,9 +112,10 @@ def is_backward(node: Node) -> bool:
 
 
 def has_lost_its_tags(node: Node) -> bool:
-    """torch makes arithmetic with a traced float anew, as bare nodes."""
+    """torch makes arithmetic with a traced float anew, as bare nodes, from the float's tensor."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise and not node.meta.get("stack_trace") and not is_backward(node)
+    is_made_anew = is_pointwise or node.target is torch.ops.aten.reshape.default
+    return is_made_anew and not node.meta.get("stack_trace") and not is_backward(node)
 
 
 def tangents_of(graph: Graph) -> list[Node]:
