@@ -265,3 +265,12 @@ def test_a_number_beside_an_index_of_unknown_rank_is_refused():
     rows = [[True, False], [False, True], [True, True]]
     refusal = refusal_of(lambda x, m: x.view(3, 2, 1)[rows, m[0].long() - 1].sum())
     assert "Make that a tensor" in refusal
+
+
+def test_a_bool_from_a_tensor_counts_as_a_number():
+    def step(x, m):
+        first, is_empty = m[0].item(), len(x[m]) == 0
+        scale = int(m[1]) / 2 + float(is_empty) + (1 - first) + (first + is_empty)
+        return x * scale, x[int(first) :].sum()
+
+    assert_static(step)

@@ -21,6 +21,10 @@ _REGISTERS = (
     "active_generic_context_managers",
 )
 
+# With the argument of BINARY_OP, to which the form in place adds 13.
+_ARITHMETIC = {"ADD": 0, "FLOOR_DIVIDE": 2, "MULTIPLY": 5, "MODULO": 6, "POWER": 8}
+_ARITHMETIC |= {"SUBTRACT": 10, "TRUE_DIVIDE": 11}
+
 
 class Registers(NamedTuple):
     stack: list[Variable]
@@ -89,6 +93,13 @@ class Activation:
         own = self.instruction
         is_operator = sys.version_info >= (3, 14) and own.opname == "BINARY_OP" and own.arg == 26
         return is_operator or own.opname == "BINARY_SUBSCR"
+
+    def is_at_arithmetic(self) -> bool:
+        """Of two operands, by an operator that takes a bool as 0 or 1."""
+        own = self.instruction
+        if own.opname == "BINARY_OP":
+            return own.arg < 26 and own.arg % 13 in _ARITHMETIC.values()
+        return own.opname.removeprefix("BINARY_").removeprefix("INPLACE_") in _ARITHMETIC
 
     def formatted_slot(self) -> int | None:
         """Where the stack holds the value that the next instruction formats with no conversion."""

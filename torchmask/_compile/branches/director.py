@@ -18,7 +18,7 @@ from torchmask._compat.frames import Frame, Site
 from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.variables import Variable
 from torchmask._compat.writes import WatchingWrites, memory_of
-from torchmask._compile.branches import logs
+from torchmask._compile.branches import logs, ops
 from torchmask._compile.branches.known import Known
 from torchmask._compile.branches.loops import Loops, Turn
 from torchmask._compile.branches.outcomes import Merging
@@ -66,6 +66,11 @@ def _data_in(variable: Variable) -> Node | None:
             else None
         )
     return node if symbols.counts_in(value) else None
+
+
+def _is_a_bool(node: Node | None) -> bool:
+    value = example_of(node)
+    return isinstance(value, torch.SymBool) or getattr(value, "dtype", None) == torch.bool
 
 
 def _fresh_range(variable: Variable) -> range | None:
@@ -199,6 +204,11 @@ class Director:
             return True
         elif own.is_at_a_subscript() or name == "STORE_SUBSCR":
             self._subscript(own)
+        elif own.is_at_arithmetic():
+            operands = [example_of(variables.node_of(each)) for each in own.stack[-2:]]
+            if torch.SymBool in map(type, operands) and not any(map(torch.is_tensor, operands)):
+                own.arrive()
+                own.stack[-2:] = map(self._as_an_integer, own.stack[-2:])
         elif (slot := own.formatted_slot()) is not None:
             self._format(own, slot)
         elif name == "IS_OP":
@@ -256,6 +266,18 @@ class Director:
                 self._subscripts.index_a_tensor(own)
         elif own.is_at_a_subscript() and (index := _data_in(own.stack[-1])) and self._takes(own):
             self._subscripts.index_a_list(own, index)
+
+    def _as_an_integer(self, variable: Variable) -> Variable:
+        """In arithmetic, torch would ask what a bool is."""
+        node, recorder = _data_in(variable), self._recorder
+        if node is None or not _is_a_bool(node):
+            return variable
+        if isinstance(example_of(node), Tensor):
+            number = recorder.emit(Tensor.item, recorder.emit(Tensor.long, node))
+        else:
+            number = recorder.emit(ops.new_number, node, recorder.device_of(node), torch.int64)
+        symbols.limit_to_range_of(self._frame.shape_env, example_of(number), [0, 1])
+        return self.interpreter.variable_of(number)
 
     def _format(self, own: Activation, slot: int) -> None:
         node = variables.node_of(own.stack[slot])
@@ -344,6 +366,8 @@ class Director:
             texts = list(filter(None, map(variables.text_of, args[1:])))
             self.paths.require(condition, True, self.paths.message_for(AssertionError, texts))
             return variables.constant(None)
+        if (plain is int or plain is float) and len(args) == 1 and _is_a_bool(_data_in(args[0])):
+            return self.interpreter.activation.call(plain, self._as_an_integer(args[0]))
         if plain is Tensor.tolist and (numbers := _fresh_range(args[0])) is not None:
             return self.interpreter.activation.call(list, variables.constant(tuple(numbers)))
         if plain in (torch.squeeze, Tensor.squeeze) and self._plan.branches_at_squeeze:
