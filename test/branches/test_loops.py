@@ -269,7 +269,7 @@ def test_a_number_beside_an_index_of_unknown_rank_is_refused():
 
 def test_a_bool_from_a_tensor_counts_as_a_number():
     def step(x, m):
-        first, is_empty = m[0].item(), len(x[m]) == 0
+        first, is_empty = not m[0].item(), not len(x[m])
         scale = int(m[1]) / 2 + float(is_empty) + (1 - first) + (first + is_empty)
         return x * scale, x[int(first) :].sum()
 

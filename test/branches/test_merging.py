@@ -270,3 +270,33 @@ def test_an_index_of_no_dimensions_stays_a_tensor_under_vmap():
             return torch.vmap(lambda index: m[index])(torch.arange(3)) * x[:3]
 
     assert_static(step)
+
+
+def test_a_bool_from_data_is_true_or_false():
+    def step(x, m):
+        read, chosen = m.any().item(), True if m[0] else False  # noqa: SIM210
+        found = [read is True, read is not False, chosen is False, chosen is read, read is None]
+        found.append(read == True)  # noqa: E712
+        match len(x[m]) > 1:
+            case True:
+                x = x * 2
+        return [x if each else -x for each in found]
+
+    assert_static(step)
+
+
+def test_the_identity_of_a_number_is_never_guessed():
+    one = 1
+    assert_static(lambda x, m: x * 2 if (1 if m[0] else 2) is one else -x)
+    assert "==" in refusal_of(lambda x, m: x if len(x[m]) is one else -x)
+
+
+def test_a_float_from_data_may_be_nan():
+    def step(x, m):
+        mean = x.detach()[m].mean().item()
+        is_low = not mean > 0
+        found = [mean != mean, mean * 0 == 0, mean - mean < 1, is_low, 1e17 + mean - 1e17 == 0]
+        found += [max(0.0, mean) == 0, mean**2 > 0.1]
+        return [x if each else -x for each in found]
+
+    assert_static(step)

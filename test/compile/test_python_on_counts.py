@@ -63,9 +63,35 @@ def catches_a_division(x, m):
     return kept.sum() * scale
 
 
+def negates_a_count(x, m):
+    is_empty = not len(x[m])
+    return x.sum() if is_empty else x[m].max()
+
+
+def compares_an_identity(x, m):
+    has_any = bool(len(x[m]))
+    return x[m].sum() if has_any is True else x.sum()
+
+
+def rounds_twice(x, m):
+    return x[m].sum() * int(len(x[m]) * 0.7 * 10)
+
+
+def test_the_identity_of_a_count_is_not_guessed():
+    """On one call, since torch.compile guesses too once it has made the size a symbol."""
+    torchmask.verify(compares_an_identity, backend="aot_eager")(*CALLS[0])
+
+
+def test_arithmetic_that_torch_would_regroup_is_not_padded():
+    torchmask.verify(rounds_twice, backend="aot_eager")(*CALLS[0])
+    with pytest.raises(RuntimeError, match="Combine the constants"):
+        torchmask.compile(rounds_twice, backend="aot_eager", static=True)(*CALLS[0])
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        negates_a_count,
         compares_two_counts,
         compares_two_shapes,
         asks_after_an_operator_has_assumed,

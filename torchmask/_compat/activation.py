@@ -2,8 +2,9 @@
 
 import builtins
 import contextlib
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch._dynamo import exc, symbolic_convert
@@ -21,9 +22,14 @@ _REGISTERS = (
     "active_generic_context_managers",
 )
 
-# With the argument of BINARY_OP, to which the form in place adds 13.
-_ARITHMETIC = {"ADD": 0, "FLOOR_DIVIDE": 2, "MULTIPLY": 5, "MODULO": 6, "POWER": 8}
-_ARITHMETIC |= {"SUBTRACT": 10, "TRUE_DIVIDE": 11}
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
+_COMPARISONS |= {">": operator.gt, ">=": operator.ge, "!=": operator.ne}
+_ARITHMETIC = {"ADD": operator.add, "SUBTRACT": operator.sub, "MULTIPLY": operator.mul}
+_ARITHMETIC |= {"FLOOR_DIVIDE": operator.floordiv, "TRUE_DIVIDE": operator.truediv}
+_ARITHMETIC |= {"MODULO": operator.mod, "POWER": operator.pow}
+# That of BINARY_OP, to which the form in place adds 13.
+_NAMES_BY_ARGUMENT = {0: "ADD", 2: "FLOOR_DIVIDE", 5: "MULTIPLY", 6: "MODULO", 8: "POWER"}
+_NAMES_BY_ARGUMENT |= {10: "SUBTRACT", 11: "TRUE_DIVIDE"}
 
 
 class Registers(NamedTuple):
@@ -94,12 +100,16 @@ class Activation:
         is_operator = sys.version_info >= (3, 14) and own.opname == "BINARY_OP" and own.arg == 26
         return is_operator or own.opname == "BINARY_SUBSCR"
 
-    def is_at_arithmetic(self) -> bool:
-        """Of two operands, by an operator that takes a bool as 0 or 1."""
+    def arithmetic(self) -> Callable[[Any, Any], Any] | None:
+        """The next instruction's operator, if that takes a bool as 0 or 1."""
         own = self.instruction
+        if own.opname == "COMPARE_OP":
+            return _COMPARISONS[own.argval]
         if own.opname == "BINARY_OP":
-            return own.arg < 26 and own.arg % 13 in _ARITHMETIC.values()
-        return own.opname.removeprefix("BINARY_").removeprefix("INPLACE_") in _ARITHMETIC
+            name = _NAMES_BY_ARGUMENT.get(own.arg % 13, "") if own.arg < 26 else ""
+        else:
+            name = own.opname.removeprefix("BINARY_").removeprefix("INPLACE_")
+        return _ARITHMETIC.get(name)
 
     def formatted_slot(self) -> int | None:
         """Where the stack holds the value that the next instruction formats with no conversion."""

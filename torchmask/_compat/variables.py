@@ -1,11 +1,14 @@
 """Dynamo's stand-ins for Python values. It imports dynamo."""
 
+import contextlib
 import functools
 import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._dynamo import variables as kinds
+from torch._dynamo.symbolic_convert import compare_op_handlers
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch.fx import Node
 
@@ -139,3 +142,22 @@ def can_be_left_twice(context: Variable) -> bool:
     """Whether its state is all in Python objects, or in what modes.py restores."""
     is_python = type(context) is kinds.ctx_manager.GenericContextWrappingVariable
     return is_python or is_a(context, _harmless_contexts())
+
+
+@contextlib.contextmanager
+def watching_identities(observe: Callable[[list[Node]], None]) -> Iterator[None]:
+    """Reports the symbols in an `is` between numbers of one type, which dynamo takes to be false
+    without a guard. The compile lock is held."""
+
+    def compare(handler: Any, translator: Any, operands: list[Variable], options: Any) -> Variable:
+        nodes = list(filter(None, (number_node_of(unwrapped(each)) for each in operands)))
+        if nodes and len(set(map(type_of, operands))) == 1:
+            observe(nodes)
+        return handler(translator, operands, options)
+
+    before = {name: compare_op_handlers[name] for name in ("is", "is not")}
+    compare_op_handlers.update({name: functools.partial(compare, x) for name, x in before.items()})
+    try:
+        yield
+    finally:
+        compare_op_handlers.update(before)

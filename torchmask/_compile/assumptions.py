@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchmask._compat import symbols
+from torchmask._compat.dynamo import example_of
 from torchmask._compat.symbols import Answer
 
 # These backward formulas test for counts of 0 and 1 only to take a shortcut.
@@ -100,6 +101,36 @@ _DOMAINS: dict[str, Callable[..., Any]] = {
 
 def domain_of(node: Node) -> Callable[..., Any] | None:
     return _DOMAINS.get(getattr(node.target, "__name__", "").rpartition("sym_")[2])
+
+
+_SUMS = (operator.add, operator.iadd, operator.sub, operator.isub)
+_PRODUCTS = (operator.mul, operator.imul)
+_DECIDING = {*_COMPARISONS, torch.sym_int, math.floor, math.ceil, math.trunc, round}
+
+
+def _floats_in(node: Node) -> list[Node]:
+    values = ((each, example_of(each)) for each in node.all_input_nodes)
+    return [x for x, value in values if type(value) is torch.SymFloat and symbols.counts_in(value)]
+
+
+def decides_on_a_regrouped_float(node: Node) -> bool:
+    """`int(n * 0.7 * 10)` is 20 for n = 3, but sympy makes `7.0 * n` of the float."""
+    pending, seen = _floats_in(node) if node.target in _DECIDING else [], set()
+    while pending:
+        seen.add(outer := pending.pop())
+        merged = _SUMS if outer.target in _SUMS else (*_SUMS, *_PRODUCTS)
+        inner = _floats_in(outer)
+        if outer.target in (*_SUMS, *_PRODUCTS) and any(each.target in merged for each in inner):
+            return True
+        pending += set(inner) - seen
+    return False
+
+
+def is_python_on_numbers(node: Node, operands: list[Any]) -> bool:
+    """As `not len(s)` is. It is a node, but no operator."""
+    name = getattr(node.target, "__name__", "")
+    is_pythons = name.startswith("sym_") or getattr(operator, name, None) is node.target
+    return is_pythons and all(isinstance(x, (*symbols.SYMBOLIC, int, float)) for x in operands)
 
 
 def is_visible_arithmetic(node: Node, operands: list[Any]) -> bool:

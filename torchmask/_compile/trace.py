@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.fx import Node
 
-from torchmask._compat import frames, joint, symbols
+from torchmask._compat import frames, joint, symbols, variables
+from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame, Site
 from torchmask._compile import assumptions, causes
 from torchmask._compile.branches.director import Director
@@ -88,6 +89,7 @@ class Trace:
         backend, shape_env = self.backend, self.frame.shape_env
         if not backend.static:
             yield symbols.watching_guards(shape_env, self._observe_guard)
+            yield variables.watching_identities(self._observe_identity)
         if self.is_frame_refused:
             return
         if backend.static:
@@ -112,6 +114,8 @@ class Trace:
     def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
         if not (self.branches or self.is_frame_refused):
             substitute(node, fixes_bincounts=False)
+        if assumptions.is_python_on_numbers(node, joint.leaves(operands)):
+            self.frame.in_operator = False
         result = self.branches.evaluate(node, operands, run) if self.branches else run()
         self._observe(node, operands, result)
         return result
@@ -123,6 +127,11 @@ class Trace:
         if node in self.captured or counts - given:  # with fullgraph=True, dynamo captures too
             tag_with_site(node, self.frame.current_site())
             self._first_selection = self._first_selection or self.frame.current_stack()
+        if counts and assumptions.decides_on_a_regrouped_float(node):
+            reason = "torch would regroup this arithmetic on a count, and so round it otherwise"
+            if self.backend.static:
+                raise Refusal(reason, "Combine the constants first.", self.frame.current_stack())
+            self._python_sees(counts, reason)
         if self.backend.static or not counts:
             return
         if self.frame.may_catch():
@@ -137,6 +146,10 @@ class Trace:
     def _observe_guard(self, counts: set[Any]) -> None:
         if self._is_in_python:
             self._python_sees(counts, "Python branches on a count")
+
+    def _observe_identity(self, numbers: list[Node]) -> None:
+        if counts := symbols.original_counts_in(list(map(example_of, numbers))):
+            self._python_sees(counts, "Python compares a count with `is`")
 
     def _python_sees(self, counts: set[Any], reason: str) -> None:
         selections = [node for node in self.captured if counts & counts_of(node)]

@@ -18,9 +18,10 @@ from torchmask._compat.frames import Frame, Site
 from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.variables import Variable
 from torchmask._compat.writes import WatchingWrites, memory_of
-from torchmask._compile.branches import logs, ops
+from torchmask._compile.branches import logs
 from torchmask._compile.branches.known import Known
 from torchmask._compile.branches.loops import Loops, Turn
+from torchmask._compile.branches.numbers import Numbers, data_in
 from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
 from torchmask._compile.branches.refusals import Plan
@@ -32,10 +33,6 @@ from torchmask._compile.returned_views import is_a_view_at_a_count
 from torchmask._compile.substitutes import has_a_minlength, substitute
 
 _MERGED = "both sides of a branch run, and their results are merged"
-
-
-def _is_zero(tensor: Tensor) -> Any:
-    return (tensor == 0).item()
 
 
 def _has_size_one(tensor: Tensor, dim: int) -> Any:
@@ -53,24 +50,6 @@ def _are_close(a: Tensor, b: Tensor, *rest: Any) -> Any:
 def _reads_a_size(node: Node) -> bool:
     on_numbers = any(isinstance(example_of(x), symbols.SYMBOLIC) for x in node.all_input_nodes)
     return on_numbers or name_of(node) in ("size", "numel", "nelement", "stride")
-
-
-def _data_in(variable: Variable) -> Node | None:
-    """The node of a number that depends on data, or of a tensor that could be read as one."""
-    node = variables.node_of(variable)
-    value = example_of(node)
-    if isinstance(value, Tensor):
-        return (
-            node
-            if symbols.expression(value.numel()) == 1 or symbols.counts_in(value.shape)
-            else None
-        )
-    return node if symbols.counts_in(value) else None
-
-
-def _is_a_bool(node: Node | None) -> bool:
-    value = example_of(node)
-    return isinstance(value, torch.SymBool) or getattr(value, "dtype", None) == torch.bool
 
 
 def _fresh_range(variable: Variable) -> range | None:
@@ -94,6 +73,7 @@ class Director:
         self._known = Known()
         self._loops = Loops(frame, self.interpreter, self._recorder, self._known)
         self._subscripts = Subscripts(self.interpreter, self._recorder, self.paths, self._known)
+        self._numbers = Numbers(self.interpreter, self._recorder)
         self.logs = logs.Logs()
         self._entries: list[Entry] = []
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
@@ -195,25 +175,28 @@ class Director:
             return self._jump(own, run)
         elif name == "GET_ITER" and self._loops.is_selection(own.stack[-1]) and self._takes(own):
             own.stack[-1] = self._loops.over_a_selection(own.stack[-1])
-        elif name == "UNARY_NOT" and isinstance(
-            example_of(node := _data_in(own.stack[-1])), Tensor
-        ):
+        elif name == "UNARY_NOT" and data_in(own.stack[-1]):
             own.arrive()
-            own.stack[-1] = self.interpreter.variable_of(self._recorder.emit(_is_zero, node))
+            own.stack[-1] = self._numbers.negation(own.stack[-1])
             own.go_to(own.index + 1)
             return True
         elif own.is_at_a_subscript() or name == "STORE_SUBSCR":
             self._subscript(own)
-        elif own.is_at_arithmetic():
-            operands = [example_of(variables.node_of(each)) for each in own.stack[-2:]]
-            if torch.SymBool in map(type, operands) and not any(map(torch.is_tensor, operands)):
-                own.arrive()
-                own.stack[-2:] = map(self._as_an_integer, own.stack[-2:])
+        elif result := self._computed(own):
+            own.stack[-2:] = [result]
+            own.go_to(own.index + 1)
+            return True
         elif (slot := own.formatted_slot()) is not None:
             self._format(own, slot)
         elif name == "IS_OP":
             self._compare_identities(own)
         return run()
+
+    def _computed(self, own: Activation) -> Variable | None:
+        function = own.arithmetic()
+        if own.instruction.opname == "IS_OP":
+            function = operator.is_not if own.instruction.arg else operator.is_
+        return function and self._numbers.result_of(function, own.stack[-2:])
 
     def _takes(self, own: Activation) -> bool:
         own.arrive()
@@ -224,7 +207,7 @@ class Director:
 
     def _jump(self, own: Activation, run: Callable[[], bool]) -> bool:
         tested, depth = own.stack[-1], len(own.stack)
-        condition = _data_in(tested)
+        condition = data_in(tested)
         if condition is None or not self._takes(own):
             return run()
         known = self._known.number(condition)
@@ -264,20 +247,8 @@ class Director:
         if isinstance(example_of(variables.node_of(own.stack[-2])), Tensor):
             if self.interpreter.can_hold_a_branch():  # under vmap, an index is no number
                 self._subscripts.index_a_tensor(own)
-        elif own.is_at_a_subscript() and (index := _data_in(own.stack[-1])) and self._takes(own):
+        elif own.is_at_a_subscript() and (index := data_in(own.stack[-1])) and self._takes(own):
             self._subscripts.index_a_list(own, index)
-
-    def _as_an_integer(self, variable: Variable) -> Variable:
-        """In arithmetic, torch would ask what a bool is."""
-        node, recorder = _data_in(variable), self._recorder
-        if node is None or not _is_a_bool(node):
-            return variable
-        if isinstance(example_of(node), Tensor):
-            number = recorder.emit(Tensor.item, recorder.emit(Tensor.long, node))
-        else:
-            number = recorder.emit(ops.new_number, node, recorder.device_of(node), torch.int64)
-        symbols.limit_to_range_of(self._frame.shape_env, example_of(number), [0, 1])
-        return self.interpreter.variable_of(number)
 
     def _format(self, own: Activation, slot: int) -> None:
         node = variables.node_of(own.stack[slot])
@@ -343,7 +314,7 @@ class Director:
 
     def _iterable(self, plain: Any, args: list[Variable]) -> Variable | None:
         loops = self._loops
-        if plain is range and any(map(_data_in, args)):
+        if plain is range and any(map(data_in, args)):
             return loops.over_a_range(args)
         if plain is zip and any(map(loops.is_selection, args)):
             return loops.over(args, lambda _, turn, *items: variables.tuple_of(list(items)))
@@ -362,12 +333,12 @@ class Director:
     def _call_that_reads(self, plain: Any, args: list[Variable]) -> Variable | None:
         """Functions that would read a tensor on the host."""
         emit, result = self._recorder.emit, self.interpreter.variable_of
-        if plain is variables.ASSERT and (condition := _data_in(args[0])):
+        if plain is variables.ASSERT and (condition := data_in(args[0])):
             texts = list(filter(None, map(variables.text_of, args[1:])))
             self.paths.require(condition, True, self.paths.message_for(AssertionError, texts))
             return variables.constant(None)
-        if (plain is int or plain is float) and len(args) == 1 and _is_a_bool(_data_in(args[0])):
-            return self.interpreter.activation.call(plain, self._as_an_integer(args[0]))
+        if found := self._numbers.result_of(plain, args):
+            return found
         if plain is Tensor.tolist and (numbers := _fresh_range(args[0])) is not None:
             return self.interpreter.activation.call(list, variables.constant(tuple(numbers)))
         if plain in (torch.squeeze, Tensor.squeeze) and self._plan.branches_at_squeeze:

@@ -1,0 +1,121 @@
+"""Python's own operators on numbers and bools from data, where torch's differ from them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat import symbols, variables
+from torchmask._compat.dynamo import example_of
+from torchmask._compat.interpreter import Interpreter
+from torchmask._compat.variables import Variable
+from torchmask._compile.branches import ops
+from torchmask._compile.branches.sides import Recorder
+from torchmask._compile.notes import Refusal
+
+_IDENTITIES = {operator.is_: operator.eq, operator.is_not: operator.ne}
+# To torch, a symbol is a real number: `v == v` holds, and `v * 0` is 0. So tensors do these.
+_ON_TENSORS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
+    **{getattr(operator, x): getattr(torch, x) for x in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{operator.add: torch.add, operator.sub: torch.sub, operator.mul: torch.mul},
+    max: lambda a, b: torch.where(b > a, b, a),
+    min: lambda a, b: torch.where(b < a, b, a),
+}
+_BINARY = (
+    *_IDENTITIES,
+    *_ON_TENSORS,
+    operator.truediv,
+    operator.floordiv,
+    operator.mod,
+    operator.pow,
+)
+
+
+def data_in(variable: Variable) -> Node | None:
+    """The node of a number that depends on data, or of a tensor that could be read as one."""
+    node = variables.node_of(variable)
+    value = example_of(node)
+    if isinstance(value, Tensor):
+        return (
+            node
+            if symbols.expression(value.numel()) == 1 or symbols.counts_in(value.shape)
+            else None
+        )
+    return node if symbols.counts_in(value) else None
+
+
+def _number_in(variable: Variable) -> Any:
+    return example_of(variables.number_node_of(variables.unwrapped(variable)))
+
+
+def _may_be_nan(variable: Variable) -> bool:
+    value = _number_in(variable)
+    counts = symbols.counts_in(value)
+    return isinstance(value, torch.SymFloat) and not all(each.is_integer for each in counts)
+
+
+def _is_a_bool(variable: Variable) -> bool:
+    value = example_of(data_in(variable))
+    return isinstance(value, torch.SymBool) or getattr(value, "dtype", None) == torch.bool
+
+
+def _is_zero(tensor: Tensor) -> Any:
+    return (tensor == 0).item()
+
+
+class Numbers:
+    def __init__(self, interpreter: Interpreter, recorder: Recorder) -> None:
+        self._interpreter, self._recorder = interpreter, recorder
+
+    def result_of(self, function: Any, operands: list[Variable]) -> Variable | None:
+        """None where dynamo's own is right."""
+        own = self._interpreter.activation
+        if (function is int or function is float) and len(operands) == 1:
+            is_a_bool = _is_a_bool(operands[0])
+            return own.call(function, self._as_an_integer(operands[0])) if is_a_bool else None
+        if len(operands) != 2 or all(function is not each for each in _BINARY):
+            return None
+        if not symbols.original_counts_in(list(map(_number_in, operands))):
+            return None
+        kinds = set(map(variables.type_of, operands))
+        if not kinds <= {bool, int, float} or (function in _IDENTITIES and len(kinds) > 1):
+            return None
+        own.arrive()
+        if function in _IDENTITIES and kinds != {bool}:
+            raise Refusal("`is` compares a number that depends on data", "Write == or !=.")
+        a, b = map(self._as_an_integer, operands)
+        is_whole_power = function is operator.pow and variables.constant_of(b) in range(9)
+        if (function in _ON_TENSORS or is_whole_power) and any(map(_may_be_nan, (a, b))):
+            return self._on_tensors(_ON_TENSORS.get(function, torch.pow), a, b)
+        return own.call(_IDENTITIES.get(function, function), a, b) if bool in kinds else None
+
+    def negation(self, variable: Variable) -> Variable:
+        if isinstance(example_of(node := data_in(variable)), Tensor):
+            return self._interpreter.variable_of(self._recorder.emit(_is_zero, node))
+        operands = [variable, variables.constant(0)]
+        found = self.result_of(operator.eq, operands)
+        return found or self._interpreter.activation.call(operator.eq, *operands)
+
+    def _as_an_integer(self, variable: Variable) -> Variable:
+        """In place of a bool, whose value torch would ask for."""
+        if not _is_a_bool(variable):
+            is_constant = type(constant := variables.constant_of(variable)) is bool
+            return variables.constant(int(constant)) if is_constant else variable
+        node: Any = data_in(variable)
+        emit = self._recorder.emit
+        if isinstance(example_of(node), Tensor):
+            number = emit(Tensor.item, emit(Tensor.long, node))
+        else:
+            number = emit(ops.new_number, node, self._recorder.device_of(node), torch.int64)
+        symbols.limit_to_range_of(self._recorder.shape_env, example_of(number), [0, 1])
+        return self._interpreter.variable_of(number)
+
+    def _on_tensors(self, function: Any, *operands: Variable) -> Variable:
+        emit, source = self._recorder.emit, data_in(next(filter(_may_be_nan, operands)))
+        device = self._recorder.device_of(source)  # type: ignore[arg-type]
+        numbers = (variables.node_of(x.realize()) or variables.constant_of(x) for x in operands)
+        tensors = [emit(ops.as_tensor, each, device, torch.float64) for each in numbers]
+        return self._interpreter.variable_of(emit(Tensor.item, emit(function, *tensors)))
