@@ -237,3 +237,8 @@ def test_an_error_that_no_data_decides_is_named():
         return x
 
     assert "KeyError" in refusal_of(step)
+
+
+def test_an_operator_that_needs_a_count_is_told_from_python_that_does():
+    assert "torchmask.pack" in refusal_of(lambda x, m: torch.hash_tensor(x.detach()[m], dim=0))
+    assert "Python needs" in refusal_of(lambda x, m: {0: x, 1: -x}[len(x[m])])

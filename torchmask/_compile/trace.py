@@ -55,6 +55,7 @@ class Trace:
         self.unchecked: list[Entry] = []
         self._remaining: list[Entry] = []
         self._failures: list[Failure] = []
+        self._unfinished_operands: Any = None  # of a node that has failed
         self._first_selection: list[FrameSummary] = []  # for an error that has no line of its own
         self.branches: Director | None = None
         if backend.static and not self.is_frame_refused:
@@ -116,7 +117,9 @@ class Trace:
             substitute(node, fixes_bincounts=False)
         if assumptions.is_python_on_numbers(node, joint.leaves(operands)):
             self.frame.in_operator = False
+        self._unfinished_operands = operands
         result = self.branches.evaluate(node, operands, run) if self.branches else run()
+        self._unfinished_operands = None
         self._observe(node, operands, result)
         return result
 
@@ -238,6 +241,10 @@ class Trace:
             return True
         if self.has_reached_backend:
             return symbols.is_about_a_count(error, self.frame.shape_env)
+        if self.backend.static and frames.kind_of_break(str(error)) in ("branch", "number"):
+            # An operator has asked for a count, and Python has not.
+            shapes = [getattr(x, "shape", ()) for x in joint.leaves(self._unfinished_operands)]
+            return bool(symbols.counts_in(shapes))
         has_counts = bool(symbols.counts_in(self.frame.last_operands))
         return has_counts and frames.is_error_of_an_operator(error)
 
