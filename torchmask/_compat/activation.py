@@ -104,7 +104,7 @@ class Activation:
         """The next instruction's operator, if that takes a bool as 0 or 1."""
         own = self.instruction
         if own.opname == "COMPARE_OP":
-            return _COMPARISONS[own.argval]
+            return _COMPARISONS.get(own.argval)
         if own.opname == "BINARY_OP":
             name = _NAMES_BY_ARGUMENT.get(own.arg % 13, "") if own.arg < 26 else ""
         else:
