@@ -126,16 +126,20 @@ def decides_on_a_regrouped_float(node: Node) -> bool:
     return False
 
 
+def _are_numbers(operands: list[Any]) -> bool:
+    return all(isinstance(each, (*symbols.SYMBOLIC, int, float)) for each in operands)
+
+
 def is_python_on_numbers(node: Node, operands: list[Any]) -> bool:
     """As `not len(s)` is. It is a node, but no operator."""
     name = getattr(node.target, "__name__", "")
     is_pythons = name.startswith("sym_") or getattr(operator, name, None) is node.target
-    return is_pythons and all(isinstance(x, (*symbols.SYMBOLIC, int, float)) for x in operands)
+    return is_pythons and _are_numbers(operands)
 
 
 def is_visible_arithmetic(node: Node, operands: list[Any]) -> bool:
     """Whether `node` is Python on numbers whose result, or whose error, could show a count."""
-    if not all(isinstance(each, (*symbols.SYMBOLIC, int, float)) for each in operands):
+    if not _are_numbers(operands):
         return False
     if node.target in _COMPARISONS:  # as in `assert x[m].shape == y[m].shape`
         return len(set(map(symbols.original_expression, operands))) > 1

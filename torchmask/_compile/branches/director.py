@@ -138,7 +138,7 @@ class Director:
         with watching if self.is_on_a_side or aliases.is_watching else contextlib.nullcontext():
             result = run()
         target: Any = next(iter(operands[0]), None)
-        if is_a_view_at_a_count(target) and (result is None or result is target):
+        if (result is None or result is target) and is_a_view_at_a_count(target):
             symbols.settle_a_written_view(self._frame.shape_env, target)
         if watching.written:
             self.merging.writers.add(node)
@@ -297,10 +297,8 @@ class Director:
             return variables.constant(None)
         if kwargs or self._is_refused(self._frame.current_site()):
             return None
-        plain, (owner, name) = (
-            variables.function_of(function),
-            variables.method_of(function) or (None, ""),
-        )
+        plain = variables.function_of(function)
+        owner, name = variables.method_of(function) or (None, "")
         if owner is not None and variables.node_of(owner):
             plain, args = getattr(Tensor, name, None), [owner, *args]
         if plain is logging.getLogger and all(map(variables.text_of, args)):

@@ -22,16 +22,21 @@ _SAFE_OPERANDS: dict[str, list[tuple[int, Any]]] = {
 }
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
+_PICK_AN_ELEMENT = (
+    *("amax", "amin", "max", "min", "aminmax", "argmax", "argmin", "median", "nanmedian"),
+    *("kthvalue", "mode", "topk"),
+)
 _NAMES = {
+    *_PICK_AN_ELEMENT,
     *("getitem", "_assert_tensor_metadata", "_to_copy", "copy", "clone", "lift_fresh_copy"),
     *("empty", "empty_like", "empty_strided", "empty_permuted", "full", "full_like", "fill", "eye"),
     *("zeros_like", "ones_like", "new_empty_strided", "scalar_tensor", "arange", "linspace"),
     *("cat", "repeat", "flip", "roll", "constant_pad_nd", "_unsafe_view", "tril", "triu", "unfold"),
     *("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "masked_fill"),
-    *("sum", "nansum", "prod", "mean", "var", "var_mean", "amax", "amin", "max", "min", "aminmax"),
-    *("argmax", "argmin", "any", "all", "count_nonzero", "linalg_vector_norm", "logsumexp"),
+    *("sum", "nansum", "prod", "mean", "var", "var_mean"),
+    *("any", "all", "count_nonzero", "linalg_vector_norm", "logsumexp"),
     *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "_softmax", "_log_softmax"),
-    *("sort", "topk", "median", "nanmedian", "kthvalue", "mode", "bucketize", "isin"),
+    *("sort", "bucketize", "isin"),
     *("mm", "bmm", "addmm", "baddbmm", "addbmm", "dot", "convolution", "_trilinear"),
     *("_cdist_forward", "_pdist_forward", "_euclidean_dist", "linalg_cross", "mkldnn_rnn_layer"),
     *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_weight_norm_interface"),
@@ -40,10 +45,6 @@ _NAMES = {
     *("uniform", "normal_functional", "exponential", "native_dropout", "bernoulli"),
     *("grid_sampler_2d", "grid_sampler_3d", "im2col", "col2im", "_fft_r2c", "_fft_c2r", "_fft_c2c"),
 }
-_PICK_AN_ELEMENT = (
-    *("amax", "amin", "max", "min", "aminmax", "argmax", "argmin", "median", "nanmedian"),
-    *("kthvalue", "mode", "topk"),
-)
 _PARTS_OF_NAMES = ("_pool", "upsample_", "_pad", "_scaled_dot_product_", "_batch_norm")
 # Those of ours that check nothing on the device.
 _OURS = (
