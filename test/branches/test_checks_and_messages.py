@@ -242,3 +242,15 @@ def test_an_error_that_no_data_decides_is_named():
 def test_an_operator_that_needs_a_count_is_told_from_python_that_does():
     assert "torchmask.pack" in refusal_of(lambda x, m: torch.hash_tensor(x.detach()[m], dim=0))
     assert "Python needs" in refusal_of(lambda x, m: {0: x, 1: -x}[len(x[m])])
+
+
+def test_another_librarys_operator_is_reported_as_unchecked():
+    @torch.library.custom_op("test_branches::sum_of_first", mutates_args=())
+    def sum_of_first(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+        return x[: int(count)].sum()
+
+    sum_of_first.register_fake(lambda x, count: x.new_empty(()))
+    explain = torchmask.explain(lambda x, m: sum_of_first(x, m.sum()), backend="aot_eager")
+    report = explain(vector().detach(), masks()[0])
+    (entry,) = report.unchecked
+    assert report.static and "sum_of_first" in entry.reason and entry.reason in str(report)

@@ -205,7 +205,16 @@ def test_autocast():
         torch.testing.assert_close(ours, loss_and_gradients(head, *inputs), rtol=0.01, atol=0.01)
 
 
-def test_distributed_data_parallel(tmp_path):
+def _in_ddp(model, static):
+    """With static=True the model is compiled first, and then wrapped."""
+    wrap = nn.parallel.DistributedDataParallel
+    if static:
+        return wrap(torchmask.compile(model, backend="aot_eager", static=True), bucket_cap_mb=1)
+    return torchmask.compile(wrap(model, bucket_cap_mb=1), backend="aot_eager")
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_distributed_data_parallel(tmp_path, static):
     class Deep(nn.Sequential):
         def forward(self, x, mask):
             return super().forward(x[mask]).square().mean()
@@ -216,8 +225,7 @@ def test_distributed_data_parallel(tmp_path):
     store = f"file://{tmp_path / 'store'}"
     torch.distributed.init_process_group("gloo", store, rank=0, world_size=1)
     try:  # buckets so small that dynamo splits the graph at each layer
-        wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
-        loss = torchmask.compile(wrapped, backend="aot_eager")(*inputs)
+        loss = _in_ddp(model, static)(*inputs)
         loss.backward()
     finally:
         torch.distributed.destroy_process_group()

@@ -98,3 +98,12 @@ def test_attention_over_selected_tokens(function):
         return function(*arguments).cumsum(2).square().sum(2)
 
     assert_static(step, [(q, k, bias, mask) for mask in masks() if mask.any()])
+
+
+@pytest.mark.parametrize("reduce", [torch.amax, torch.logsumexp])
+def test_rows_without_the_diagonal_at_a_second_batch_size(reduce):
+    def step(scores):
+        n = len(scores)
+        return reduce(scores[~torch.eye(n, dtype=torch.bool)].view(n, -1), 1)
+
+    assert_static(step, [(torch.randn(n, n).double().requires_grad_(),) for n in (6, 5, 7)])
