@@ -43,6 +43,7 @@ enum { TM_OUT, TM_MASK, TM_IF_SET, TM_IF_CLEAR, TM_OPERANDS }; // blend
 enum { TM_IMAGE = 1, TM_MEANS, TM_STDS };                      // normalize
 enum { TM_SELF = 2, TM_TERMS };                                // reduce, after TM_OUT and TM_MASK
 enum { TM_COMPARED = TM_TERMS };                               // ties
+enum { TM_GRAD = TM_TERMS };                                   // gradient
 
 // Several tensors walked together, in whatever order suits their memory.
 typedef struct {
@@ -155,14 +156,27 @@ typedef struct {
 
 enum { TM_SHORT_ROW_BYTES = 16 * 1024 }; // in the type `compute`
 
-// Out is contiguous. Where TM_TERMS has no data, each group is one short row, the first dimension,
-// and the device finds its terms on the way.
+// Out is contiguous. Where TM_TERMS has no data, the device finds the terms on the way. Each group
+// is then one short row, the first dimension, unless `finds_terms` holds. The strides still number
+// the groups.
 typedef struct {
   tm_reduce_op op;
   tm_dtype dtype, result, compute; // all floating
   double fill;
+  const void *weights; // if not NULL, a float64 factor for each group of a softmax
   tm_nest nest;
 } tm_rescaling;
+
+// As in a reduction, `kept` walks over the groups and holds the pointers, and `reduced` walks
+// within one. Both are sorted by the strides of out, which has no gaps. gradients.h has the
+// formulas.
+typedef struct {
+  tm_reduce_op op;
+  tm_dtype dtype, grad,
+      result; // of TM_SELF, TM_GRAD and out, which is float64 only if the first is
+  double correction, eps;
+  tm_nest kept, reduced;
+} tm_gradient_plan;
 
 struct tm_backend {
   // Whether results are ready on return. If so, the planner checks `*count`; if not, the device
@@ -183,9 +197,17 @@ struct tm_backend {
   tm_status (*normalize)(tm_context *context, const tm_normalize_plan *plan);
   tm_status (*reduce)(tm_context *context, const tm_reduction *plan);
   tm_status (*rescale)(tm_context *context, const tm_rescaling *plan);
+  tm_status (*gradient)(tm_context *context, const tm_gradient_plan *plan);
+  // May be NULL. Whether `rescale` finds the terms of a softmax whose groups are not short rows.
+  bool (*finds_terms)(const tm_rescaling *plan, bool by_row);
   // May be NULL. Dimensions are sorted by the strides of out.
   tm_status (*ties)(tm_context *context, const tm_nest *nest, tm_dtype dtype);
 };
+
+static inline bool tm_reduces_innermost(const tm_gradient_plan *plan) {
+  const tm_operand *out = &plan->reduced.operand[TM_OUT];
+  return plan->reduced.numel > 1 && out->stride[0] == out->width;
+}
 
 TM_SHARED bool tm_count_fits(tm_check check, int64_t count, int64_t offered) {
   return check == TM_CHECK_NONE || (check == TM_CHECK_EXACT ? count == offered : count <= offered);

@@ -278,7 +278,54 @@ tm_status tm_masked_rescale(tm_context *context, const tm_view *out, const tm_vi
   own.empty = NULL;
   TM_TRY(check_rank(context, out->ndim));
   TM_TRY(begin_statistic(context, self, mask, &own, true));
-  return tm_plan_rescale(context, out, self, mask, &own);
+  return tm_plan_rescale(context, out, self, mask, &own, NULL);
+}
+
+static bool is_one_for_each_group(const tm_view *grad, const tm_view *out, uint64_t dims) {
+  bool fits = grad->ndim == out->ndim;
+  for (int d = 0; fits && d < out->ndim; d++) {
+    fits = grad->sizes[d] == (dims >> d & 1 ? 1 : out->sizes[d]);
+  }
+  return fits;
+}
+
+static bool is_contiguous(const tm_view *view) {
+  bool holds = true;
+  for (int64_t d = view->ndim - 1, stride = 1; d >= 0; stride *= view->sizes[d--]) {
+    holds &= view->sizes[d] == 1 || view->strides[d] == stride;
+  }
+  return holds || tm_numel(view) == 0;
+}
+
+tm_status tm_masked_gradient(tm_context *context, const tm_view *out, const tm_view *grad,
+                             const tm_view *values, const tm_view *mask,
+                             const tm_statistic *asked) {
+  // That of logsumexp is a softmax, with a weight for each group.
+  const tm_statistic own = {.op = asked->op == TM_LOGSUMEXP ? TM_SOFTMAX : asked->op,
+                            .dims = asked->dims,
+                            .result = out->dtype,
+                            .correction = asked->correction,
+                            .eps = asked->eps};
+  const tm_reducer reducer = tm_reducer_of(asked->op);
+  const bool by_element = reducer.traits & TM_RESCALES;
+  TM_TRY(check_rank(context, out->ndim));
+  if (reducer.state != TM_STATE_MOMENTS && reducer.state != TM_STATE_EXPONENTIALS) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "this operation has no fused gradient");
+  }
+  if (!tm_is_floating(values->dtype) || !tm_is_floating(grad->dtype) ||
+      !tm_is_floating(out->dtype) || (out->dtype == TM_FLOAT64 && values->dtype != TM_FLOAT64)) {
+    return tm_fail(context, TM_BAD_ARGUMENT,
+                   "needs floating dtypes, and float64 for a result in it");
+  }
+  if (by_element ? grad->dtype != values->dtype : !is_one_for_each_group(grad, out, own.dims)) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "grad does not fit the result of this operation");
+  }
+  if (asked->op == TM_LOGSUMEXP && !(grad->dtype == TM_FLOAT64 && is_contiguous(grad))) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "the grad of logsumexp must be contiguous float64");
+  }
+  TM_TRY(begin_statistic(context, values, mask, &own, by_element || asked->op == TM_LOGSUMEXP));
+  return asked->op == TM_LOGSUMEXP ? tm_plan_rescale(context, out, values, mask, &own, grad->data)
+                                   : tm_plan_gradient(context, out, grad, values, mask, &own);
 }
 
 tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view *self,

@@ -179,6 +179,67 @@ TM_REDUCER tm_fold tm_fold_of(tm_state_kind kind) {
   }
 }
 
+#define TM_MEASURE_CASE(kind, name, fold, fields, measure)                                         \
+  case kind:                                                                                       \
+    return measure;
+TM_REDUCER tm_measure tm_measure_of(tm_state_kind batched) {
+  switch (batched) {
+    TM_BATCHED_STATES(TM_MEASURE_CASE)
+  default:
+    __builtin_unreachable();
+  }
+}
+
+#define TM_START_CASE(kind, name, ...)                                                             \
+  case kind:                                                                                       \
+    tm_##name##_start(state, in);                                                                  \
+    break;
+TM_REDUCER void tm_start(tm_state_kind kind, tm_state *state, tm_arithmetic in) {
+  switch (kind) {
+    TM_STATES(TM_START_CASE)
+    TM_BATCHED_STATES(TM_START_CASE)
+  default:
+    __builtin_unreachable();
+  }
+}
+
+#define TM_ADD_CASE(kind, name, ...)                                                               \
+  case kind:                                                                                       \
+    tm_##name##_add(state, in, x);                                                                 \
+    break;
+TM_REDUCER void tm_add(tm_state_kind plain, tm_state *state, tm_arithmetic in, tm_wide x) {
+  switch (plain) {
+    TM_STATES(TM_ADD_CASE)
+  default:
+    __builtin_unreachable();
+  }
+}
+
+#define TM_OF_CASE(kind, name, ...)                                                                \
+  case kind:                                                                                       \
+    return tm_##name##_of(batch);
+TM_REDUCER tm_state tm_state_of(tm_state_kind batched, tm_batch batch) {
+  switch (batched) {
+    TM_BATCHED_STATES(TM_OF_CASE)
+  default:
+    __builtin_unreachable();
+  }
+}
+
+#define TM_COMBINE_CASE(kind, name, ...)                                                           \
+  case kind:                                                                                       \
+    tm_##name##_combine(state, in, other);                                                         \
+    break;
+TM_REDUCER void tm_combine(tm_state_kind kind, tm_state *state, tm_arithmetic in,
+                           const tm_state *other) {
+  switch (kind) {
+    TM_STATES(TM_COMBINE_CASE)
+    TM_BATCHED_STATES(TM_COMBINE_CASE)
+  default:
+    __builtin_unreachable();
+  }
+}
+
 #define TM_FINISH_CASE(op, state, finish, ...)                                                     \
   case op:                                                                                         \
     return kind == (state) ? finish(of, in, tally) : tm_integer(0);

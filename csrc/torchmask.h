@@ -201,6 +201,12 @@ tm_status tm_masked_reduce(tm_context *context, void *out, const tm_view *self, 
 // TM_SOFTMAX, TM_LOG_SOFTMAX or TM_WHITEN, into a contiguous `out` with the sizes of `self`.
 tm_status tm_masked_rescale(tm_context *context, const tm_view *out, const tm_view *self,
                             const tm_view *mask, const tm_statistic *asked);
+// The gradient of one of those three, TM_VAR, TM_STD or TM_LOGSUMEXP, into an `out` without gaps.
+// `values` is the result of a softmax or its logarithm, and otherwise the input. `grad` is that of
+// the result, with its reduced dimensions kept. For TM_LOGSUMEXP, `out` and `grad` are contiguous,
+// and the second is float64.
+tm_status tm_masked_gradient(tm_context *context, const tm_view *out, const tm_view *grad,
+                             const tm_view *values, const tm_view *mask, const tm_statistic *asked);
 // Marks the kept elements of a floating `self` that equal `extreme` or are NaN, in a bool `out` to
 // which the others broadcast. For the CPU alone: on a GPU, torch's own comparisons are as fast.
 tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view *self,

@@ -13,6 +13,8 @@ tm_status tm_cpu_blend(tm_context *context, const tm_blend_plan *plan);
 tm_status tm_cpu_normalize(tm_context *context, const tm_normalize_plan *plan);
 tm_status tm_cpu_reduce(tm_context *context, const tm_reduction *plan);
 tm_status tm_cpu_rescale(tm_context *context, const tm_rescaling *plan);
+bool tm_cpu_finds_terms(const tm_rescaling *plan, bool by_row);
+tm_status tm_cpu_gradient(tm_context *context, const tm_gradient_plan *plan);
 tm_status tm_cpu_ties(tm_context *context, const tm_nest *nest, tm_dtype dtype);
 
 // Less work than this, in bytes moved, takes no longer than handing it to another thread.
@@ -50,6 +52,16 @@ static inline const char *tm_contiguous(char *buffer, const char *data, int64_t 
   return buffer;
 }
 
+// As tm_contiguous, for a rectangle.
+static inline const char *tm_without_gaps(char *buffer, const tm_rectangle *part) {
+  if (part->column_stride == part->width &&
+      (part->rows == 1 || part->row_stride == part->columns * part->width)) {
+    return part->data;
+  }
+  tm_kernels.gather(buffer, part);
+  return buffer;
+}
+
 // `n` contiguous elements in the type of the lanes: where they are, or else in `buffer`.
 static inline const char *tm_in_lanes(char *buffer, const char *values, tm_dtype dtype,
                                       tm_lane_type type, int64_t n) {
@@ -71,6 +83,19 @@ static inline const char *tm_in_lanes(char *buffer, const char *values, tm_dtype
     }
   }
   return buffer;
+}
+
+TM_INLINE void tm_store_lane(char *lanes, int64_t i, double value, tm_lane_type real) {
+  if (real == TM_LANE_DOUBLE) {
+    ((tm_f64 *)lanes)[i] = value;
+  } else {
+    ((tm_f32 *)lanes)[i] = (float)value;
+  }
+}
+
+// What rounding takes from a value that is stored in a lane.
+TM_INLINE double tm_lost_in_lane(double value, tm_lane_type real) {
+  return value - (real == TM_LANE_DOUBLE ? value : (float)value);
 }
 
 // A place in a walk. It moves by runs, which are stretches of the innermost dimension.
@@ -141,6 +166,17 @@ TM_INLINE void tm_place_next(tm_place *place, const tm_nest *nest, int first) {
   }
 }
 
+// Moves at least one place on, and at most to just past the end of dimension `first`.
+TM_INLINE void tm_place_skip(tm_place *place, const tm_nest *nest, int first, int64_t places) {
+  if (places > 1) {
+    place->index[first] += places - 1;
+    for (int i = 0; i < TM_OPERANDS; i++) {
+      place->offset[i] += (places - 1) * nest->operand[i].stride[first];
+    }
+  }
+  tm_place_next(place, nest, first);
+}
+
 enum {
   TM_TILE_BYTES = 256 * 1024, // of rows in a selection's task, and so the most positions in one
   TM_BLOCK = 4096,            // positions whose data stays in the first-level cache
@@ -165,6 +201,16 @@ int64_t tm_load_bits(uint64_t *bits, const tm_walk *mask, int64_t first, int64_t
 // Finishes `n` outputs of a reduction, and stores them `stride` bytes apart.
 void tm_store_results(const tm_reduction *plan, char *out, int64_t stride, tm_states states,
                       const int64_t *counts, int64_t n);
+
+// `offset` is that of the group's terms, even where those are not stored.
+static inline const tm_f64 *tm_weight_at(const tm_rescaling *plan, int64_t offset) {
+  return plan->weights ? (const tm_f64 *)plan->weights + offset / (int64_t)sizeof(tm_terms) : NULL;
+}
+
+// Whether the second dimension alone is reduced.
+bool tm_is_softmax_of_columns(const tm_rescaling *plan);
+// For that, with contiguous rows in the type `compute`.
+tm_status tm_softmax_of_columns(tm_context *context, const tm_rescaling *plan);
 
 // Stores `element` wherever the mask of a blend's nest is set, and touches nothing else of out.
 void tm_fill_set_elements(tm_context *context, const tm_nest *nest, const void *element);

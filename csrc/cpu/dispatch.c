@@ -90,6 +90,8 @@ const tm_backend *tm_cpu_backend(void) {
       .normalize = tm_cpu_normalize,
       .reduce = tm_cpu_reduce,
       .rescale = tm_cpu_rescale,
+      .gradient = tm_cpu_gradient,
+      .finds_terms = tm_cpu_finds_terms,
       .ties = tm_cpu_ties,
   };
   return &backend;

@@ -4,13 +4,18 @@
 #ifndef TORCHMASK_CPU_KERNELS_H
 #define TORCHMASK_CPU_KERNELS_H
 
+#include "../gradients.h"
 #include "../half.h"
 #include "../reducers.h"
 
+#include <float.h>
 #include <string.h>
 
 // For code that is specialised by calling it with constants.
 #define TM_INLINE static inline __attribute__((always_inline))
+
+// Spares a loop the test of what its caller has made sure of.
+#define TM_ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable())
 
 // Everything between these two may use the given instructions, whatever the compiler's flags.
 #define TM_PRAGMA(text) _Pragma(#text)
@@ -55,6 +60,16 @@ enum { TM_LINE_BYTES = 64, TM_AHEAD_BYTES = 7232 };
 TM_INLINE void tm_prefetch_ahead(const void *now) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch((const void *)((uintptr_t)now + TM_AHEAD_BYTES));
+}
+
+// The same into the second-level cache, for a loop that needs the first for what it reads twice.
+TM_INLINE void tm_prefetch_past(const void *now, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch((const void *)((uintptr_t)now + (uintptr_t)bytes), 0, 2);
+}
+
+TM_INLINE void tm_prefetch_later(const void *now) {
+  tm_prefetch_past(now, TM_AHEAD_BYTES);
 }
 
 TM_INLINE void tm_prefetch_row_ahead(const char *row, int64_t bytes) {
@@ -234,6 +249,12 @@ TM_INLINE tm_state tm_load_state(tm_states from, int64_t i, int fields) {
   return state;
 }
 
+TM_INLINE void tm_store_state(tm_states into, int64_t i, int fields, const tm_state *state) {
+  for (int f = 0; f < fields; f++) {
+    into.first[f * into.pitch + i] = state->field[f];
+  }
+}
+
 enum { TM_BATCH_ROWS = 64 };
 
 // For each lane, what some rows have come to. All but the pivots start as zero bytes. Each array
@@ -241,6 +262,7 @@ enum { TM_BATCH_ROWS = 64 };
 typedef struct {
   const char *pivots;
   char *sums, *squares;
+  int64_t next_values, next_mask; // bytes from a row to its like in the next batch, to prefetch
 } tm_batch_lanes;
 
 // Short rows, each of which is all that one output reduces. They follow each other without gaps.
@@ -269,6 +291,7 @@ typedef struct {
   // and `position` is that of the first value, or of row 0.
   void (*add_batch)(tm_states into, const char *values, const uint8_t *mask, int64_t n,
                     int64_t count, int64_t position);
+  void (*start_pivots)(char *pivots, tm_states from, int64_t n);
   void (*measure_lanes)(tm_batch_lanes lanes, const char *values, const uint8_t *mask, int64_t n,
                         int row);
   void (*add_lanes)(tm_states into, tm_batch_lanes lanes, const uint8_t *counts, int whole_rows,
@@ -284,6 +307,8 @@ typedef struct {
   void (*widen)(char *to, const char *from, tm_dtype dtype, int64_t n);
   // Converts narrower reals, and int64.
   void (*widen_to_double)(char *to, const char *from, tm_dtype dtype, int64_t n);
+  // Converts floats or doubles to a narrower real.
+  void (*narrow)(char *to, const char *from, tm_dtype dtype, tm_lane_type type, int64_t n);
   // to += from, in `dtype`.
   void (*add)(char *to, const char *from, tm_dtype dtype, int64_t bytes);
   tm_state_kernels state[TM_STATE_KINDS][TM_LANE_TYPES];
@@ -298,19 +323,107 @@ typedef struct {
   double fill;
 } tm_rescaled;
 
-// The tables are for floats, and then for doubles.
+enum {
+  TM_VECTOR_BYTES = 64,     // of the widest set
+  TM_TERM_LANES = 1024,     // elements that have terms of their own in one call
+  TM_MANY_ROWS_UP_TO = 128, // elements in a row, for a call to take many rows
+  TM_MANY_ROWS_BYTES = TM_MANY_ROWS_UP_TO * TM_VECTOR_BYTES, // in all of them
+};
+
+// tm_terms in the lane type, for each element of a run. `rest` is what rounding took from the
+// shift.
 typedef struct {
-  void (*by_terms[2])(tm_reduce_op op, tm_rescaled run, const char *terms, int64_t stride);
-  void (*whole_row[2])(tm_reduce_op op, tm_rescaled run);
-  void (*narrow)(char *to, const char *from, tm_dtype dtype, tm_lane_type type, int64_t n);
+  _Alignas(64) char shift[TM_TERM_LANES * 8], rest[TM_TERM_LANES * 8], scale[TM_TERM_LANES * 8];
+} tm_term_lanes;
+
+typedef struct {
+  // The number of each element's row, as an integer of a lane's width. The caller fills this in.
+  _Alignas(64) char row_of[TM_MANY_ROWS_BYTES];
+  _Alignas(64) char kept[TM_MANY_ROWS_BYTES + TM_VECTOR_BYTES];
+  _Alignas(64) char powers[TM_MANY_ROWS_BYTES + TM_VECTOR_BYTES];
+  _Alignas(64) char by_row[TM_MANY_ROWS_BYTES];
+} tm_row_buffers;
+
+// `rows` runs of `n` elements of one lane type, each `pitch` bytes after the one before.
+typedef struct {
+  char *at[TM_OPERANDS];
+  int64_t pitch[TM_OPERANDS];
+  int64_t ahead[TM_OPERANDS]; // bytes to what is best prefetched
+  int64_t rows, n;
+} tm_tile;
+
+typedef struct {
+  char *out;
+  const char *values, *grads;
+  const uint8_t *mask;
+} tm_tile_row;
+
+TM_INLINE tm_tile_row tm_row_of(const tm_tile *tile, int64_t r) {
+  const tm_tile_row row = {tile->at[TM_OUT] + r * tile->pitch[TM_OUT],
+                           tile->at[TM_SELF] + r * tile->pitch[TM_SELF],
+                           tile->at[TM_GRAD] + r * tile->pitch[TM_GRAD],
+                           (const uint8_t *)tile->at[TM_MASK] + r * tile->pitch[TM_MASK]};
+  TM_ASSUME(row.mask);
+  return row;
+}
+
+// A strip of a wider tensor goes on in its next rows.
+TM_INLINE int64_t tm_bytes_ahead(int64_t pitch, bool is_strip) {
+  return is_strip ? 4 * pitch : TM_AHEAD_BYTES;
+}
+
+// The loops of one lane type. `weights`, if not NULL, multiply each group of a softmax.
+typedef struct {
+  void (*by_terms)(tm_reduce_op op, tm_rescaled run, tm_terms terms);
+  void (*by_lanes)(tm_reduce_op op, tm_rescaled run, const tm_term_lanes *terms);
+  void (*whole_row)(tm_reduce_op op, tm_rescaled run, const tm_f64 *weights);
+  // The run is rows of `length` elements.
+  void (*many_rows)(tm_reduce_op op, tm_rescaled run, int64_t length, const tm_f64 *weights,
+                    tm_row_buffers *room);
+  void (*raise_columns)(const tm_tile *tile, char *peaks, char *masses);
+  void (*share_columns)(char *peaks, const char *masses, int64_t tiles, int64_t pitch, int64_t n,
+                        const tm_f64 *weights);
+  void (*scale_columns)(const tm_tile *tile, const char *factors);
 } tm_rescale_kernels;
+
+enum { TM_GROUP_LANES = 512 }; // groups that lie side by side in one call
+
+// What at most TM_BATCH_ROWS rows add up to, for each lane. It starts as zero bytes.
+typedef struct {
+  _Alignas(64) char pivot[TM_GROUP_LANES * 8]; // only this need not be cleared
+  union {
+    _Alignas(64) char count[TM_GROUP_LANES * 8]; // with moments
+    _Alignas(64) char total[TM_GROUP_LANES * 8]; // without
+  };
+  _Alignas(64) double sum[TM_GROUP_LANES], squares[TM_GROUP_LANES];
+  _Alignas(64) double grads[TM_GROUP_LANES], products[TM_GROUP_LANES];
+} tm_sum_lanes;
+
+// tm_slopes in the lane type, for each lane.
+typedef struct {
+  _Alignas(64) char shift[TM_GROUP_LANES * 8], rest[TM_GROUP_LANES * 8], scale[TM_GROUP_LANES * 8];
+  _Alignas(64) char total[TM_GROUP_LANES * 8], along[TM_GROUP_LANES * 8];
+} tm_slope_lanes;
+
+// The loops of one lane type, for groups that are a tile's rows, and for those that are its
+// columns.
+typedef struct {
+  void (*add_rows)(tm_reduce_op op, const tm_tile *tile, tm_group *groups);
+  void (*write_rows)(tm_reduce_op op, const tm_tile *tile, const tm_slopes *slopes);
+  void (*add_columns)(tm_reduce_op op, const tm_tile *tile, tm_sum_lanes *lanes);
+  // Adds `n` lanes to `period` groups, in rotation.
+  void (*flush_columns)(tm_reduce_op op, const tm_sum_lanes *lanes, int64_t n, tm_group *groups,
+                        int64_t period);
+  void (*write_columns)(tm_reduce_op op, const tm_tile *tile, const tm_slope_lanes *slopes);
+} tm_gradient_kernels;
 
 // Nothing but function pointers.
 typedef struct {
   tm_select_kernels select;
   tm_blend_kernels blend;
   tm_reduce_kernels reduce;
-  tm_rescale_kernels rescale;
+  tm_rescale_kernels rescale[2]; // for floats, and then for doubles
+  tm_gradient_kernels gradient[2];
   tm_normalize_kernels normalize;
   tm_gather_kernel gather;
   tm_normalize_channel_fn normalize_channel; // if NULL, the pixels are gathered first

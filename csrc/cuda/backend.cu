@@ -21,9 +21,14 @@ static tm_status begin(tm_context *context, bool will_sync) {
 
 const tm_backend *tm_cuda_backend() {
   static const tm_backend BACKEND = {
-      /*synchronous=*/false, begin,          tm_cuda_check_mask,   tm_cuda_scan,
-      tm_cuda_compress,      tm_cuda_expand, tm_cuda_move_samples, tm_cuda_blend,
-      tm_cuda_normalize,     tm_cuda_reduce, tm_cuda_rescale,      /*ties=*/nullptr,
+      /*synchronous=*/false,   begin,
+      tm_cuda_check_mask,      tm_cuda_scan,
+      tm_cuda_compress,        tm_cuda_expand,
+      tm_cuda_move_samples,    tm_cuda_blend,
+      tm_cuda_normalize,       tm_cuda_reduce,
+      tm_cuda_rescale,         tm_cuda_gradient,
+      /*finds_terms=*/nullptr,
+      /*ties=*/nullptr,
   };
   return &BACKEND;
 }

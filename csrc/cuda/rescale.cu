@@ -10,6 +10,7 @@ namespace {
 struct Job {
   char *out; // contiguous
   const char *mask, *self, *terms;
+  const double *weights; // for each group, or null
   int team;
   Rule rule;
 };
@@ -134,7 +135,8 @@ TM_KERNEL softmax_rows(const __grid_constant__ RowArgs<Walk> args) {
     mass += power;
   }
   mass = fold_team<TM_FOLD_ADD>(mass, job.team);
-  const Term scale = logs ? log(mass) : 1 / mass;
+  const Term weight = job.weights && exists ? static_cast<Term>(job.weights[row]) : 1;
+  const Term scale = logs ? log(mass) : weight / mass;
 #pragma unroll
   for (Term &each : x) {
     each = logs ? each - scale : each * scale;
@@ -149,11 +151,13 @@ TM_KERNEL softmax_rows(const __grid_constant__ RowArgs<Walk> args) {
   }
 }
 
-template <class Term> TM_DEVICE Terms<Term> terms_at(const char *address) {
-  const Vec both = load_aligned<sizeof(tm_terms)>(address);
+template <class Term> TM_DEVICE Terms<Term> terms_at(const Job &job, int64_t offset) {
+  const Vec both = load_aligned<sizeof(tm_terms)>(job.terms + offset);
+  const double weight =
+      job.weights ? job.weights[static_cast<uint64_t>(offset) / sizeof(tm_terms)] : 1;
   const double shift = to_real<TM_FLOAT64>(lane_of<8>(both, 0));
   return {static_cast<Term>(shift), static_cast<Term>(shift - static_cast<Term>(shift)),
-          static_cast<Term>(to_real<TM_FLOAT64>(lane_of<8>(both, 1)))};
+          static_cast<Term>(to_real<TM_FLOAT64>(lane_of<8>(both, 1)) * weight)};
 }
 
 template <class Term> TM_DEVICE Term rescaled(tm_reduce_op op, Term x, const Terms<Term> &terms) {
@@ -186,7 +190,7 @@ TM_KERNEL apply_terms(const __grid_constant__ TermArgs<Walk> args) {
 #pragma unroll
     for (int lane = 0; lane < LANES; lane++) {
       if (lane < count && (lane == 0 || !same)) {
-        terms = terms_at<Term>(job.terms + offset_of(args.terms, first + lane));
+        terms = terms_at<Term>(job, offset_of(args.terms, first + lane));
       }
       const Term x = Elements::term(lane_of<Elements::WIDTH>(batch.values[k], lane), job.rule);
       results[lane] = rescaled(job.rule.op, x, terms);
@@ -237,6 +241,7 @@ tm_status tm_cuda_rescale(tm_context *context, const tm_rescaling *plan) {
              nest.operand[TM_MASK].data,
              nest.operand[TM_SELF].data,
              nest.operand[TM_TERMS].data,
+             static_cast<const double *>(plan->weights),
              1,
              {}};
   job.rule.op = plan->op;

@@ -62,7 +62,13 @@ tm_status tm_plan_count(tm_context *context, int64_t *count, const tm_view *mask
 
 // rescale.c
 
+// `weights` are those of tm_rescaling.
 tm_status tm_plan_rescale(tm_context *context, const tm_view *out, const tm_view *self,
-                          const tm_view *mask, const tm_statistic *asked);
+                          const tm_view *mask, const tm_statistic *asked, const void *weights);
+
+// gradient.c
+
+tm_status tm_plan_gradient(tm_context *context, const tm_view *out, const tm_view *grad,
+                           const tm_view *values, const tm_view *mask, const tm_statistic *asked);
 
 #endif

@@ -1,9 +1,9 @@
-// Plans softmax, log-softmax and whitening: short rows in one step, and all else as a reduction to
-// terms, which a second step applies.
+// Plans softmax, log-softmax and whitening: short rows in one step, and all else as a
+// reduction to terms, which a second step applies.
 #include "plan.h"
 
 tm_status tm_plan_rescale(tm_context *context, const tm_view *out, const tm_view *self,
-                          const tm_view *mask, const tm_statistic *asked) {
+                          const tm_view *mask, const tm_statistic *asked, const void *weights) {
   int64_t sizes[64];
   int64_t strides[64];
   int64_t groups = 1;
@@ -19,7 +19,8 @@ tm_status tm_plan_rescale(tm_context *context, const tm_view *out, const tm_view
                        .dtype = self->dtype,
                        .result = out->dtype,
                        .compute = tm_computed_in(self->dtype, out->dtype),
-                       .fill = asked->fill};
+                       .fill = asked->fill,
+                       .weights = weights};
   tm_nest *nest = &plan.nest;
   TM_TRY(tm_nest_shape(context, nest, out, 0));
   for (int i = 0; i < TM_OPERANDS; i++) {
@@ -32,14 +33,16 @@ tm_status tm_plan_rescale(tm_context *context, const tm_view *out, const tm_view
 
   tm_operand *own = &nest->operand[TM_TERMS];
   const bool by_row = own->stride[0] == 0 && nest->size[0] * groups == nest->numel;
-  const int64_t longest = TM_SHORT_ROW_BYTES / tm_width_of(plan.compute);
+  const tm_backend *device = context->backend;
+  const bool is_short = by_row && nest->size[0] <= TM_SHORT_ROW_BYTES / tm_width_of(plan.compute);
   own->data = NULL;
-  if (asked->op == TM_WHITEN || !by_row || nest->size[0] > longest) {
+  if (asked->op == TM_WHITEN ||
+      !(is_short || (device->finds_terms && device->finds_terms(&plan, by_row)))) {
     own->data = context->scratch(context, (size_t)groups * sizeof(tm_terms));
     if (!own->data) {
       return tm_fail(context, TM_CALLBACK_FAILED, "no memory for scratch");
     }
     TM_TRY(tm_plan_reduce(context, own->data, self, mask, asked));
   }
-  return context->backend->rescale(context, &plan);
+  return device->rescale(context, &plan);
 }

@@ -17,10 +17,6 @@ namespace compiled = torch::dynamo::autograd;
 using autograd::SavedVariable;
 using autograd::variable_list;
 
-Shape shape_of(const Tensor &tensor) {
-  return {c10::SymDimVector(tensor.sym_sizes()), tensor.options()};
-}
-
 // The node's outputs, from what it kept. `needed` has an entry for each gradient.
 variable_list gradients_of(const Derivative &derivative, const std::vector<Input> &inputs,
                            const std::vector<bool> &needed, const Tensor &grad) {

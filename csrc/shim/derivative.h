@@ -19,6 +19,10 @@ struct Shape {
   Tensor zeros() const { return at::zeros({}, options).expand_symint(sizes); }
 };
 
+inline Shape shape_of(const Tensor &tensor) {
+  return {c10::SymDimVector(tensor.sym_sizes()), tensor.options()};
+}
+
 // A mask as bool. It needs no gradient.
 struct Mask : Tensor {
   Mask(Tensor tensor) : Tensor(std::move(tensor)) {}

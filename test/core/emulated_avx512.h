@@ -27,8 +27,8 @@
 #define _mm512_cvtepi32_ps(vector) ((__m512)CONVERT(vector, int32_t, float))
 #define _mm512_cvtepu16_epi32(vector) ((__m512i)CONVERT(vector, uint16_t, uint32_t))
 #define _mm512_cvtepu8_epi32(vector) ((__m512i)CONVERT(vector, uint8_t, uint32_t))
-#define _mm_testn_epi8_mask(a, b)                                                                  \
-  ((__mmask16)_mm_movemask_epi8(_mm_cmpeq_epi8((a) & (b), (__m128i){0})))
+#define _mm_test_epi8_mask(a, b)                                                                   \
+  ((__mmask16)~_mm_movemask_epi8(_mm_cmpeq_epi8((a) & (b), (__m128i){0})))
 
 typedef union {
   __m512 whole;

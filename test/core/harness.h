@@ -53,6 +53,7 @@ void check_normalize(const scenario *given);
 void check_masked_reduce(const scenario *given);
 void check_bool_reduce(const scenario *given);
 void check_statistics(const scenario *given);
+void check_gradients(const scenario *given);
 void check_samples(const scenario *given);
 void check_lopsided_masks(void);
 void check_short_rows(void);

@@ -32,6 +32,7 @@ static const suite SUITES[] = {
     {"ties", check_ties, NULL},
     {"bool_reduce", check_bool_reduce, NULL},
     {"statistics", check_statistics, NULL},
+    {"gradients", check_gradients, NULL},
     {"samples", check_samples, NULL},
     {"errors", NULL, check_errors},
     {"overlap", NULL, check_overlap},

@@ -31,7 +31,9 @@ def test_each_kernel_set_and_each_schedule_under_sanitizers(sanitized):
 
 
 def test_stores_past_the_caches_under_sanitizers(sanitized):
-    done = native.run([sanitized, "shuffled", "where", "masked_scatter"], TORCHMASK_STREAM_MB="0")
+    done = native.run(
+        [sanitized, "shuffled", "where", "masked_scatter", "gradients"], TORCHMASK_STREAM_MB="0"
+    )
     assert done.returncode == 0, done.stdout
 
 

@@ -44,6 +44,9 @@ def calls_in_catalogue():
             x, y, mask = inputs()
             with type("Noting", (mode,), {f"__torch_{method}__": note})():
                 call(x.permute(1, 2, 0).contiguous().permute(2, 0, 1), y, mask)
+    x, y, mask = inputs()
+    with type("Noting", (TorchDispatchMode,), {"__torch_dispatch__": note})():
+        torchmask.masked_whiten(x.requires_grad_(), mask).backward(y)
     return found
 
 
@@ -76,7 +79,7 @@ def test_opcheck(device, name):
     writes = SCHEMAS[name].is_mutable  # opcheck hands an operator leaves, which cannot be written
     for arg in args[1:] if writes else args:
         if torch.is_tensor(arg) and arg.is_floating_point():
-            arg.requires_grad_()
+            arg.requires_grad_(name != "_statistic_backward.default")
     assert set(torch.library.opcheck(overload(name), args, options).values()) == {"SUCCESS"}
 
 

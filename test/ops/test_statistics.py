@@ -99,6 +99,9 @@ def test_any_layout(device, name, data):
         ((1, 70001), 1),
         ((1500, 33), 0),
         ((70, 1030), 0),
+        ((9, 5003), 1),
+        ((2, 520, 19), 1),
+        *(((131, length), 1) for length in (1, 2, 7, 16, 18, 33, 127, 128, 129)),
     ],
 )
 def test_long_rows_and_columns(device, name, dtype, shape, dim):
@@ -108,7 +111,7 @@ def test_long_rows_and_columns(device, name, dtype, shape, dim):
 
 @pytest.mark.parametrize("name", [*REAL, *POSITIONS])
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize("length", [6, 5000])
+@pytest.mark.parametrize("length", [6, 200, 5000])
 def test_kept_nan_and_infinities(device, name, dim, length):
     x, mask = torch.randn(18, length), torch.rand(18, length) < 0.7
     mask[:, 0], mask[:, -3:] = False, True
@@ -264,7 +267,7 @@ def test_no_elements_and_no_dimensions(device, name):
 
 
 @pytest.mark.parametrize("name", [*REAL, *POSITIONS])
-@pytest.mark.parametrize("shape", [(300, 1000), (2, 200_000)])
+@pytest.mark.parametrize("shape", [(300, 1000), (2, 200_000), (9000, 18)])
 def test_the_bits_do_not_depend_on_threads(name, shape):
     x, mask = torch.randn(shape), torch.rand(shape) < 0.5
     for dim in (0, 1):

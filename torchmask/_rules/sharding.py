@@ -67,6 +67,11 @@ def _rescale(default: Any, self: Tensor, mask: Tensor, *dim: Any, **_: Any) -> A
     return own, [names]
 
 
+def _statistic_backward(self: Tensor, mask: Tensor, grad: Tensor, dim: Any, *_: Any) -> Any:
+    own, names = _grouped([self, mask, grad], dim)
+    return own, [names]
+
+
 _MASKED = ("sum", "mean", "amax", "amin", "var", "std", "logsumexp", "argmax", "argmin")
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("masked_select", "masked_scatter", "_linear_cross_entropy"), _whole),
@@ -80,6 +85,7 @@ _RULES: dict[str, Rule] = {
     "masked_softmax": partial(_rescale, [-1]),
     "masked_log_softmax": partial(_rescale, [-1]),
     "masked_whiten": partial(_rescale, None),
+    "_statistic_backward": _statistic_backward,
 }
 
 

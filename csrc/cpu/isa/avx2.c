@@ -188,15 +188,16 @@ TM_INLINE void store_floats(char *out, int64_t i, __m256 values, tm_dtype dtype)
 
 #define float_multiply_add _mm256_fmadd_ps
 #define double_multiply_add _mm256_fmadd_pd
+#define widen_floats(x, half)                                                                      \
+  _mm256_cvtps_pd((half) ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x))
+#define float_higher _mm256_max_ps
+#define double_higher _mm256_max_pd
 
+#include "../loops/arithmetic.h"
 #include "../loops/blend.h"
 #include "../loops/gather.h"
 #include "../loops/normalize.h"
-#include "../loops/reduce.h"
 #include "../loops/select.h"
-#include "../loops/statistics.h"
-
-#include "../loops/rescale.h"
 
 // The shuffle overlaps with the division, which a separate gather would not.
 TM_INLINE void normalize_channel_to(char *out, const char *image, int64_t stride, tm_run mean,
@@ -248,6 +249,7 @@ const tm_kernel_set tm_avx2 = {
             .blend = BLEND_KERNELS,
             .reduce = REDUCE_KERNELS,
             .rescale = RESCALE_KERNELS,
+            .gradient = GRADIENT_KERNELS,
             .normalize = normalizer_for,
             .gather = gather,
             .normalize_channel = normalize_channel,

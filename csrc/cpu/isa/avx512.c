@@ -77,15 +77,23 @@ TM_INLINE void expand_step(char *spread, const char *base, const char *packed, u
 
 typedef uint8_t byte_lanes __attribute__((vector_size(VECTOR_BYTES)));
 
-// All ones in each lane of 4 or 8 bytes whose mask byte is clear.
-TM_INLINE __m512i clear_lanes(const uint8_t *mask, int width) {
-  const __m128i bytes = width == 4 ? load16(mask) : _mm_cvtsi64_si128(*(const tm_i64 *)mask);
-  const __mmask16 clear = _mm_testn_epi8_mask(bytes, bytes);
-  return width == 4 ? _mm512_movm_epi32(clear) : _mm512_movm_epi64((__mmask8)clear);
-}
-
 #define load_part(from, n) _mm512_maskz_loadu_epi8(first_bytes(n), from)
 #define store_part(to, value, n) _mm512_mask_storeu_epi8(to, first_bytes(n), (__m512i)(value))
+
+#define HAS_MASK_REGISTERS
+
+// A bit for each lane of 4 or 8 bytes, among the first `left`, whose mask byte is set.
+TM_INLINE uint16_t set_lanes(const uint8_t *mask, int64_t left, int width) {
+  const __m128i bytes = left < VECTOR_BYTES / width ? _mm512_castsi512_si128(load_part(mask, left))
+                        : width == 4                ? load16(mask)
+                                                    : _mm_cvtsi64_si128(*(const tm_i64 *)mask);
+  return _mm_test_epi8_mask(bytes, bytes);
+}
+
+TM_INLINE __m512i pick_lanes(uint16_t first, __m512i a, __m512i b, int width) {
+  return width == 4 ? _mm512_mask_mov_epi32(b, first, a)
+                    : _mm512_mask_mov_epi64(b, (__mmask8)first, a);
+}
 
 TM_INLINE int64_t sum_bytes(byte_lanes vector) {
   return _mm512_reduce_add_epi64(_mm512_sad_epu8((__m512i)vector, _mm512_setzero_si512()));
@@ -141,13 +149,18 @@ TM_INLINE int64_t widen_float16(char *to, const char *from, int64_t n) {
 
 #define float_multiply_add _mm512_fmadd_ps
 #define double_multiply_add _mm512_fmadd_pd
+#define widen_floats(x, half)                                                                      \
+  _mm512_cvtps_pd((half) ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x))
+#define float_higher _mm512_max_ps
+#define double_higher _mm512_max_pd
+#define float_reaches(a, b) _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ)
+#define double_reaches(a, b) _mm512_cmp_pd_mask(a, b, _CMP_NLT_UQ)
+#define float_differs(a, b) _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ)
+#define double_differs(a, b) _mm512_cmp_pd_mask(a, b, _CMP_NEQ_UQ)
 
+#include "../loops/arithmetic.h"
 #include "../loops/normalize.h"
-#include "../loops/reduce.h"
 #include "../loops/select.h"
-#include "../loops/statistics.h"
-
-#include "../loops/rescale.h"
 
 TM_TARGET_END
 
@@ -158,6 +171,7 @@ const tm_kernel_set tm_avx512 = {
     .table = {.select = SELECT_KERNELS,
               .reduce = REDUCE_KERNELS,
               .rescale = RESCALE_KERNELS,
+              .gradient = GRADIENT_KERNELS,
               .normalize = normalizer_for},
 };
 #endif

@@ -100,12 +100,9 @@ TM_INLINE int64_t widen_float16(char *to, const char *from, int64_t n) {
 #define float_multiply_add(a, b, c) vfmaq_f32(c, a, b)
 #define double_multiply_add(a, b, c) vfmaq_f64(c, a, b)
 
+#include "../loops/arithmetic.h"
 #include "../loops/blend.h"
-#include "../loops/reduce.h"
 #include "../loops/select.h"
-#include "../loops/statistics.h"
-
-#include "../loops/rescale.h"
 
 const tm_kernel_set tm_neon = {
     .name = "neon",
@@ -113,6 +110,7 @@ const tm_kernel_set tm_neon = {
     .table = {.select = SELECT_KERNELS,
               .blend = BLEND_KERNELS,
               .reduce = REDUCE_KERNELS,
-              .rescale = RESCALE_KERNELS},
+              .rescale = RESCALE_KERNELS,
+              .gradient = GRADIENT_KERNELS},
 };
 #endif

@@ -89,14 +89,11 @@ TM_INLINE int64_t sum_bytes(byte_lanes vector) {
 #define float_multiply_add(a, b, c) ((a) * (b) + (c))
 #define double_multiply_add float_multiply_add
 
+#include "../loops/arithmetic.h"
 #include "../loops/blend.h"
 #include "../loops/gather.h"
 #include "../loops/normalize.h"
-#include "../loops/reduce.h"
 #include "../loops/select.h"
-#include "../loops/statistics.h"
-
-#include "../loops/rescale.h"
 
 const tm_kernel_set tm_portable = {
     .name = "portable",
@@ -106,6 +103,7 @@ const tm_kernel_set tm_portable = {
             .blend = BLEND_KERNELS,
             .reduce = REDUCE_KERNELS,
             .rescale = RESCALE_KERNELS,
+            .gradient = GRADIENT_KERNELS,
             .normalize = normalizer_for,
             .gather = gather,
         },

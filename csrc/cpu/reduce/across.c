@@ -77,11 +77,7 @@ static const char *short_rows(const job *work, char *buffer, int operand, int64_
                              work->reduced.operand[operand].stride[0],
                              kept->stride[0],
                              kept->width};
-  if (part.column_stride == part.width && part.row_stride == part.columns * part.width) {
-    return part.data;
-  }
-  tm_kernels.gather(buffer, &part);
-  return buffer;
+  return tm_without_gaps(buffer, &part);
 }
 
 void tm_reduce_short_rows(const job *work, buffers *room, results into, const int64_t *start,

@@ -62,9 +62,10 @@ static void measure_rows(const job *work, buffers *room, results into, uint8_t *
                          int64_t n, int64_t position) {
   const int64_t self_stride = work->kept.operand[TM_SELF].stride[0];
   const int64_t mask_stride = work->kept.operand[TM_MASK].stride[0];
-  const tm_batch_lanes lanes = {room->lanes, room->sums, room->squares};
+  tm_batch_lanes lanes = {room->lanes, room->sums, room->squares, 0, 0};
   const int64_t padded = tm_ceil_div(n, SHORT) * SHORT;
   work->pivots->reset_lanes(room->lanes, padded);
+  work->loops->start_pivots(room->lanes, into.states, n);
   memset(room->sums, 0, (size_t)padded * 8);
   memset(room->squares, 0, (size_t)padded * 8);
   for (int pass = 0; pass < 2; pass++) {
@@ -74,6 +75,11 @@ static void measure_rows(const job *work, buffers *room, results into, uint8_t *
           mask_stride ? (const uint8_t *)tm_contiguous(room->mask, each->mask, mask_stride, 1, n)
                       : NULL;
       if (pass == 1) {
+        // There is nothing to fetch after a buffer.
+        const bool is_direct = values == work->kept.operand[TM_SELF].data + each->self;
+        lanes.next_values = is_direct * TM_BATCH_ROWS * work->reduced.operand[TM_SELF].stride[0];
+        lanes.next_mask =
+            (mask_stride == 1) * TM_BATCH_ROWS * work->reduced.operand[TM_MASK].stride[0];
         work->loops->measure_lanes(lanes, values, mask, n, each->number);
         continue;
       }

@@ -9,14 +9,18 @@ namespace torchmask {
 
 Defined bool_sum_op, masked_sum_op, masked_mean_op;
 
-Tensor self_under_mask(const Call &call, const Tensor &mask) {
-  const Tensor &self = call.tensor(0);
+bool grows_under(c10::SymIntArrayRef self, const Tensor &mask) {
   bool grows = false;
-  for (int64_t d = 0; self.dim() == mask.dim() && d < self.dim(); d++) {
-    grows |= TORCH_GUARD_OR_FALSE(self.sym_sizes()[d].sym_eq(1)) &&
+  for (size_t d = 0; self.size() == mask.sym_sizes().size() && d < self.size(); d++) {
+    grows |= TORCH_GUARD_OR_FALSE(self[d].sym_eq(1)) &&
              !TORCH_GUARD_OR_FALSE(mask.sym_sizes()[d].sym_eq(1));
   }
-  if (grows) {
+  return grows;
+}
+
+Tensor self_under_mask(const Call &call, const Tensor &mask) {
+  const Tensor &self = call.tensor(0);
+  if (grows_under(self.sym_sizes(), mask)) {
     return self.expand_symint(broadcast(call, self.sym_sizes(), mask.sym_sizes()));
   }
   check_broadcasts_to(call, mask, self);

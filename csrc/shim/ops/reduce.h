@@ -28,6 +28,17 @@ Mask expanded(const Mask &mask, c10::SymIntArrayRef self);
 // Gives a reduction's result the rank of its input.
 Tensor with_kept_dims(Tensor reduced, const IValue &dim, bool keepdim, int64_t ndim);
 
+// Whether a self of these sizes is broadcast to the mask.
+bool grows_under(c10::SymIntArrayRef self, const Tensor &mask);
+
+// Whether no derivative of a statistic's gradient can be asked for.
+bool may_fuse_backward(const Tensor &grad, const Tensor &values);
+// The arguments are those of tm_masked_gradient.
+Tensor fused_backward(tm_reduce_op op, const Tensor &grad, const Tensor &values, const Mask &mask,
+                      const IValue &dim, const Shape &self, const IValue &correction = 0,
+                      const IValue &eps = 0);
+void define_statistic_backward(const Definer &define);
+
 extern Defined bool_sum_op, masked_sum_op, masked_mean_op;
 
 } // namespace torchmask

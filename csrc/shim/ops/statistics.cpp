@@ -1,7 +1,8 @@
 // Variance, logsumexp, positions of extremes, softmax and whitening.
 //
-// In the derivatives, whatever may hold a dropped NaN is masked before it is multiplied, so that no
-// higher derivative sees one either.
+// The formulas here serve forward mode and higher derivatives; a plain backward is fused. In them,
+// whatever may hold a dropped NaN is masked before it is multiplied, so that no higher derivative
+// sees one either.
 #include "reduce.h"
 
 #include <ATen/TensorOperators.h>
@@ -37,6 +38,12 @@ Defined masked_var_op;
 
 Tensor widened(const Tensor &tensor, const Tensor &like) {
   return tensor.to(at_least_float32(c10::promoteTypes(tensor.scalar_type(), like.scalar_type())));
+}
+
+// with_kept_dims leaves a whole reduction without dimensions.
+Tensor for_each_group(const Tensor &grad, const IValue &dim, bool keepdim, int64_t ndim) {
+  const Tensor kept = with_kept_dims(grad, dim, keepdim, ndim);
+  return kept.dim() == ndim ? kept : kept.view(c10::DimVector(ndim, 1));
 }
 
 Tensor sum_of(const Tensor &values, const Mask &mask, const IValue &dim, bool keepdim = true) {
@@ -83,6 +90,10 @@ template <bool Root>
 Tensor spread_gradient(const Tensor &grad, const Tensor &result, const Tensor &self,
                        const Mask &mask, const IValue &dim, bool keepdim,
                        const IValue &correction) {
+  if (may_fuse_backward(grad, self)) {
+    return fused_backward(Root ? TM_STD : TM_VAR, for_each_group(grad, dim, keepdim, self.dim()),
+                          self, mask, dim, shape_of(self), correction);
+  }
   const Slopes slopes = spread_slopes<Root>(result, self, mask, dim, keepdim, correction);
   const Tensor share = with_kept_dims(grad, dim, keepdim, self.dim()) * slopes.of_group;
   return keep_set(slopes.each * share, slopes.mask);
@@ -107,6 +118,10 @@ Tensor weights_of(const Tensor &self, const Tensor &result, const Mask &mask, co
 
 Tensor logsumexp_gradient(const Tensor &grad, const Tensor &self, const Mask &mask,
                           const IValue &dim, bool keepdim) {
+  if (may_fuse_backward(grad, self)) {
+    return fused_backward(TM_LOGSUMEXP, for_each_group(grad, dim, keepdim, self.dim()), self, mask,
+                          dim, shape_of(self));
+  }
   return keep_set(
       weights_of(self, grad, mask, dim) * with_kept_dims(grad, dim, keepdim, self.dim()), mask);
 }
@@ -117,8 +132,8 @@ Tensor logsumexp_tangent(const Tensor &result, const Tangent &tangent, const Ten
 }
 
 // The Jacobians of softmax and of whitening are symmetric, so one formula serves both modes.
-Tensor softmax_gradient(const Tensor &grad, const Tensor &result, const Mask &mask,
-                        const IValue &dim) {
+Tensor through_softmax(const Tensor &grad, const Tensor &result, const Mask &mask,
+                       const IValue &dim) {
   const Tensor y = widened(result, grad);
   const Tensor g = keep_set(grad, mask);
   return keep_set(y * (g - sum_of(y * g, mask, dim)), mask);
@@ -126,11 +141,11 @@ Tensor softmax_gradient(const Tensor &grad, const Tensor &result, const Mask &ma
 
 Tensor softmax_tangent(const Tensor &result, const Tangent &tangent, const Mask &mask,
                        const IValue &dim) {
-  return softmax_gradient(tangent, result, mask, dim);
+  return through_softmax(tangent, result, mask, dim);
 }
 
-Tensor log_softmax_gradient(const Tensor &grad, const Tensor &result, const Mask &mask,
-                            const IValue &dim) {
+Tensor through_log_softmax(const Tensor &grad, const Tensor &result, const Mask &mask,
+                           const IValue &dim) {
   const Tensor wide = widened(grad, result);
   const Tensor weights = widened(keep_set(result, mask), grad).exp();
   return keep_set(wide.addcmul(weights, sum_of(wide, mask, dim), -1), mask);
@@ -143,9 +158,9 @@ Tensor log_softmax_tangent(const Tensor &result, const Tangent &tangent, const M
   return keep_set(kept - sum_of(weights * kept, mask, dim), mask);
 }
 
-Tensor whiten_gradient(const Tensor &grad, const Tensor &result, const Tensor &self,
-                       const Mask &mask, const IValue &dim, const IValue &correction,
-                       const IValue &eps) {
+Tensor through_whitening(const Tensor &grad, const Tensor &result, const Tensor &self,
+                         const Mask &mask, const IValue &dim, const IValue &correction,
+                         const IValue &eps) {
   const Tensor y = widened(result, grad);
   const Groups groups = groups_of(y, mask, dim, correction);
   const Tensor g = keep_set(widened(grad, result), groups.mask);
@@ -158,7 +173,24 @@ Tensor whiten_gradient(const Tensor &grad, const Tensor &result, const Tensor &s
 Tensor whiten_tangent(const Tensor &result, const Tangent &tangent, const Tensor &self,
                       const Mask &mask, const IValue &dim, const IValue &correction,
                       const IValue &eps) {
-  return whiten_gradient(tangent, result, self, mask, dim, correction, eps);
+  return through_whitening(tangent, result, self, mask, dim, correction, eps);
+}
+
+Tensor whiten_gradient(const Tensor &grad, const Tensor &result, const Tensor &self,
+                       const Mask &mask, const IValue &dim, const IValue &correction,
+                       const IValue &eps) {
+  return may_fuse_backward(grad, self)
+             ? fused_backward(TM_WHITEN, grad, self, mask, dim, shape_of(self), correction, eps)
+             : through_whitening(grad, result, self, mask, dim, correction, eps);
+}
+
+template <tm_reduce_op Op>
+Tensor softmax_gradient(const Tensor &grad, const Tensor &result, const Shape &self,
+                        const Mask &mask, const IValue &dim) {
+  if (may_fuse_backward(grad, result)) {
+    return fused_backward(Op, grad, result, mask, dim, self);
+  }
+  return (Op == TM_SOFTMAX ? through_softmax : through_log_softmax)(grad, result, mask, dim);
 }
 
 template <bool Root> Derivative of_spread() {
@@ -171,12 +203,13 @@ template <bool Root> Derivative of_spread() {
 template <typename Forward, typename Backward>
 Derivative of_softmax(Forward tangent, Backward gradient) {
   return Derivative::with_tangent({{"self", "mask", "dim"}, tangent})
-      .gradient("self", {"result", "mask", "dim"}, gradient);
+      .gradient("self", {"result", "self", "mask", "dim"}, gradient);
 }
 
 } // namespace
 
 void define_statistics(const Definer &define) {
+  define_statistic_backward(define);
   const std::string typed = std::string(REDUCTION) + WITH_DTYPE;
   const std::string corrected = typed + ", Scalar correction=1";
   masked_var_op =
@@ -191,11 +224,12 @@ void define_statistics(const Definer &define) {
   define.functional({"masked_logsumexp", typed, masked_reduce<TM_LOGSUMEXP>, derivative});
 
   const std::string along = std::string("Tensor self, Tensor mask, int[1] dim=-1, *") + WITH_DTYPE;
-  masked_softmax_op = define.functional({"masked_softmax", along, masked_rescale<TM_SOFTMAX>,
-                                         of_softmax(softmax_tangent, softmax_gradient)});
+  masked_softmax_op =
+      define.functional({"masked_softmax", along, masked_rescale<TM_SOFTMAX>,
+                         of_softmax(softmax_tangent, softmax_gradient<TM_SOFTMAX>)});
   define.functional({"masked_log_softmax", along + ", Scalar? fill=None",
                      masked_rescale<TM_LOG_SOFTMAX>,
-                     of_softmax(log_softmax_tangent, log_softmax_gradient)});
+                     of_softmax(log_softmax_tangent, softmax_gradient<TM_LOG_SOFTMAX>)});
 
   derivative = Derivative::with_tangent(
       {{"self", "self", "mask", "dim", "correction", "eps"}, whiten_tangent});
