@@ -1,7 +1,6 @@
 """Times torchmask beside its rivals, and writes a table, JSON and a chart."""
 
 import argparse
-import ctypes
 import json
 import os
 import platform
@@ -28,7 +27,7 @@ from bench import (
     targets,
     whole_models,
 )
-from bench.measure import OURS, STOCK, Case, measure, peak_scratch
+from bench.measure import OURS, STOCK, Case, keep_memory_warm, measure, peak_scratch
 
 # "fresh" must come first: once memory is kept warm, no allocation is fresh again.
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
@@ -50,19 +49,12 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "bool": sweep.bool_algebra,
     "fusion": fusion.cases,
     "compile": compiled.cases,
+    "unpadded": compiled.unpadded,
     "machinery": compiled.machinery,
     "models": models.cases,
     "static": whole_models.cases,
 }
-ROUNDS = {"targets": 61, "filters": 31, "streams": 31, "models": 31}
-
-
-def keep_memory_warm() -> None:
-    """Has glibc's malloc reuse freed memory, so that no contender pays for page faults."""
-    trim_threshold, most_mappings = -1, -4
-    libc = ctypes.CDLL(None)
-    if not (libc.mallopt(most_mappings, 0) and libc.mallopt(trim_threshold, -1)):
-        sys.exit("this C library's malloc cannot be told to keep memory warm")
+ROUNDS = {"targets": 61, "filters": 31, "streams": 31, "models": 31, "unpadded": 31}
 
 
 def describe_machine() -> str:

@@ -17,6 +17,7 @@ from torch.nn import functional
 import torchmask
 from bench.measure import OURS, STOCK, Case
 
+ONE_GRAPH = "stock with fullgraph=True"
 COMPILERS: dict[str, Any] = {OURS: torchmask.compile, STOCK: torch.compile}
 
 
@@ -74,6 +75,11 @@ def _step(function: Any, x: Tensor, other: Tensor, mask: Tensor) -> Callable[[],
     return step
 
 
+def _twin(function: Any) -> Any:
+    """Dynamo keeps compiled code by code object."""
+    return FunctionType(function.__code__.replace(), globals())
+
+
 def _inputs(name: str, percent: int) -> tuple[Tensor, Tensor, Tensor]:
     _, shape, other_shape, covered = WORK[name]
     x, other = torch.rand(shape) + 0.5, torch.rand(other_shape) + 0.5
@@ -89,6 +95,45 @@ def cases() -> Iterator[Case]:
             steps = {each: _step(own, *inputs) for each, own in compiled.items()}
             goal = 2 if function is log_depth and percent == 50 else 0.95
             yield Case(f"{name}, {percent}%", steps, {STOCK: goal}, tolerance=1e-3)
+
+
+def cosine(pred: Tensor, target: Tensor, m: Tensor) -> Tensor:
+    return functional.cosine_similarity(pred[m], target[m]).mean()
+
+
+def classes(logits: Tensor, target: Tensor, m: Tensor) -> Tensor:
+    return functional.cross_entropy(logits[m], target[m])
+
+
+def log_gamma(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
+    return x[m].lgamma().mean()
+
+
+def buckets(x: Tensor, boundaries: Tensor, m: Tensor) -> Tensor:
+    kept = x[m]
+    return (kept * torch.bucketize(kept.detach(), boundaries)).mean()
+
+
+def unpadded() -> Iterator[Case]:
+    """Work that padding would make slower, so that its selections run on the kernels."""
+    flat = torch.rand(1 << 20) + 0.5
+    for name, function, x, other, goal in (
+        ("smooth L1 loss, [200000,4]", smooth_l1, *torch.randn(2, 200_000, 4), 2),
+        ("cosine similarity, [16384,128]", cosine, *torch.randn(2, 16384, 128), 1.3),
+        ("cross entropy, [65536,21]", classes, torch.randn(65536, 21), torch.randint(21, [65536]), 1.3),
+        ("lgamma, 1M", log_gamma, flat, flat, 0.95),
+        ("bucketize, 1M", buckets, flat, torch.linspace(0, 2, 256), 0.95),
+    ):
+        torch.compiler.reset()
+        compiled = {
+            OURS: torchmask.compile(_twin(function)),
+            STOCK: torch.compile(_twin(function)),
+            ONE_GRAPH: torch.compile(_twin(function), fullgraph=True),
+        }
+        for percent in (2, 10, 50):
+            inputs = x.clone().requires_grad_(), other, torch.rand(len(x)) < percent / 100
+            steps = {each: _step(own, *inputs) for each, own in compiled.items()}
+            yield Case(f"{name}, {percent}%", steps, {STOCK: goal, ONE_GRAPH: goal}, tolerance=1e-3)
 
 
 def row_sum(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
@@ -121,9 +166,8 @@ def machinery() -> Iterator[Case]:
         torch.compiler.reset()
         steps, inputs = {}, (x.clone().requires_grad_(), other, mask)
         for contender, state in ((OURS, contextlib.nullcontext()), ("without", switch)):
-            # Dynamo keeps compiled code by code object, and the caches know nothing of the switch.
-            twin = FunctionType(function.__code__.replace(), globals())
-            steps[contender] = _step(torchmask.compile(twin), *inputs)
+            steps[contender] = _step(torchmask.compile(_twin(function)), *inputs)
+            # The caches know nothing of the switch.
             with state, mock.patch.object(torch.compiler.config, "force_disable_caches", True):
                 steps[contender]()
         yield Case(name, steps, {"without": 0.95}, tolerance=1e-3)

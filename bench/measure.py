@@ -1,7 +1,9 @@
 """Times the contenders of one case against each other, in one process."""
 
+import ctypes
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -40,6 +42,14 @@ class Timing:
     ratio: float  # this contender's time over ours: the median of the rounds
     spread: tuple[float, float]  # the ratio's quartiles
     scratch_bytes: int | None = None
+
+
+def keep_memory_warm() -> None:
+    """Has glibc's malloc reuse freed memory, so that no contender pays for page faults."""
+    trim_threshold, most_mappings = -1, -4
+    libc = ctypes.CDLL(None)
+    if not (libc.mallopt(most_mappings, 0) and libc.mallopt(trim_threshold, -1)):
+        sys.exit("this C library's malloc cannot be told to keep memory warm")
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

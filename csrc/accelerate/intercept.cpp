@@ -40,6 +40,9 @@ const Block *innermost_block() {
                                        : nullptr;
 }
 
+// That of the block around a function of torchmask.compile, which counts nothing.
+constexpr int64_t NO_REPORT = 0;
+
 // Counts that Python has not taken yet, by report, operator and reason.
 std::map<std::tuple<int64_t, const char *, Reason>, int64_t> counts;
 std::mutex counting;
@@ -49,7 +52,7 @@ thread_local bool within_call = false;
 
 struct Served {
   const char *name, *overload; // in ATen
-  const char *shown;           // in a report
+  const char *shown;           // in a report. If null, only a block without one serves it.
   Reason (*serve)(StockCall &);
 };
 
@@ -73,6 +76,7 @@ constexpr Served SERVED[] = {
     {"index_put", "", ASSIGNMENT, index_put},
     {"index_put_", "", ASSIGNMENT, index_put_},
     {"_index_put_impl_", "", ASSIGNMENT, index_put_},
+    {"nonzero", "", nullptr, nonzero},
 };
 
 bool is_mask(const IValue &index) {
@@ -99,7 +103,7 @@ Reason reason_in(const c10::Error &error) {
     return "a device with no kernels";
   }
   const std::string_view name = message.substr(0, message.find(": "));
-  const bool is_ours = name == "where" || name == "pack" || name == "unpack_" ||
+  const bool is_ours = name == "where" || name == "pack" || name == "unpack_" || name == "mask_indices" ||
                        (name.substr(0, 7) == "masked_" && name.find(' ') == std::string_view::npos);
   const bool is_fault =
       says(": CUDA error") || says(": cannot allocate") || says(": the storage of");
@@ -111,7 +115,7 @@ Reason attempt(const Served &served, StockCall &call, DispatchKeySet dispatched)
                                   DispatchKey::ADInplaceOrView, DispatchKey::AutogradCPU,
                                   DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU,
                                   DispatchKey::AutocastCUDA});
-  const IValue &second = call.arguments[1];
+  const IValue &second = call.arguments[std::min<size_t>(call.arguments.size() - 1, 1)];
   if (second.isList() &&
       std::none_of(second.toListRef().begin(), second.toListRef().end(), is_mask)) {
     return UNCOUNTED;
@@ -145,7 +149,7 @@ void intercept(const Served &served, bool records, const c10::OperatorHandle &op
   // PyTorch's autograd kernel is the same for every device, and still serves AutogradOther.
   const DispatchKeySet stock = records ? keys.add(own) : keys;
   const Block *block = within_call ? nullptr : innermost_block();
-  if (!block) {
+  if (!block || (!served.shown && block->report != NO_REPORT)) {
     op.redispatchBoxed(stock, stack);
     return;
   }
@@ -159,8 +163,8 @@ void intercept(const Served &served, bool records, const c10::OperatorHandle &op
         records ? DispatchKeySet() : c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     return attempt(served, call, keys);
   }();
-  if (reason == UNCOUNTED) {
-    within_call = false;
+  if (reason == UNCOUNTED || report == NO_REPORT) {
+    within_call = false; // so PyTorch's own indexing finds the positions of a mask through us
   } else {
     const std::scoped_lock lock(counting);
     counts[{report, served.shown, reason}]++;
@@ -222,6 +226,18 @@ void torchmask_close_block(int64_t report) {
   }
   Locals::set(block_key(), block->outer); // null outside all blocks: torch 2.11 cannot erase a key
   std::for_each(inner.rbegin(), inner.rend(), torchmask_open_block);
+}
+
+bool torchmask_open_own_block() {
+  const bool opens = !innermost_block();
+  if (opens) {
+    torchmask_open_block(NO_REPORT);
+  }
+  return opens;
+}
+
+void torchmask_close_own_block() {
+  torchmask_close_block(NO_REPORT);
 }
 
 // Takes one of a report's counts, and names its operator and reason. Returns 0 if none is left.

@@ -354,6 +354,19 @@ Reason masked_scatter_(StockCall &call) {
   return scatter(call, true);
 }
 
+Reason nonzero(StockCall &call) {
+  static const Defined POSITIONS = find("torchmask::_mask_indices_dynamic");
+  const Tensor &mask = call.arguments[0].toTensor();
+  if (const Reason reason = mask.dim() == 1 ? check_operands(mask, {}) : "a mask that is no vector") {
+    return reason;
+  }
+  call.result = POSITIONS({mask, IValue(), -1, "at_most"});
+  const int64_t count = call.result.size(0);
+  // No view, and with the strides that PyTorch gives it.
+  call.result.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef{count, 1}, c10::IntArrayRef{1, count});
+  return nullptr;
+}
+
 Reason index(StockCall &call) {
   static const Defined PACK = find("torchmask::pack");
   const Tensor &self = call.arguments[0].toTensor();

@@ -23,6 +23,7 @@ Reason masked_fill(StockCall &call);
 Reason masked_fill_(StockCall &call);
 Reason masked_scatter(StockCall &call);
 Reason masked_scatter_(StockCall &call);
+Reason nonzero(StockCall &call);
 Reason index(StockCall &call);
 Reason index_put(StockCall &call);
 Reason index_put_(StockCall &call);

@@ -161,12 +161,12 @@ def current_steering() -> Any:
     return _state.steering
 
 
-def _innermost(backend: Any) -> Any:
+def innermost_backend(backend: Any) -> Any:
     """Behind the wrappers of torch.compile, of dynamo's debugging aids and of DDP."""
     backend = getattr(backend, "__self__", backend)
     for name in ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"):
         if name in getattr(backend, "__dict__", ()):
-            return _innermost(getattr(backend, name))
+            return innermost_backend(getattr(backend, name))
     return backend
 
 
@@ -183,7 +183,7 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
     def steered_trace(translator: Any, *args: Any, **kwargs: Any) -> Any:
         steering = None
         with hooks.providing(FEATURE):
-            backend = _innermost(translator.output.compiler_fn)
+            backend = innermost_backend(translator.output.compiler_fn)
             if isinstance(backend, kind) and hooks.is_on(FEATURE):
                 steering = steering_for(backend, Frame(translator))
         run = functools.partial(trace, translator, *args, **kwargs)

@@ -115,15 +115,16 @@ def may_swallow(manager: type) -> bool:
     return any("CONST" not in each.opname or each.argval for each in returned)
 
 
+def begins_compiled_code(code: CodeType) -> bool:
+    return code.co_name == _WHERE_COMPILED_CODE_BEGINS and code.co_filename.startswith(_MACHINERY)
+
+
 def a_caller_may_catch() -> bool:
     """Whether a running frame of the compiled code, which dynamo did not trace, has a handler."""
     frame = inspect.currentframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_filename.startswith(_MACHINERY):
-            if code.co_name == _WHERE_COMPILED_CODE_BEGINS:
-                return False
-        elif _kinds_at(code, frame.f_lasti) - {"finally"}:
+    while frame is not None and not begins_compiled_code(code := frame.f_code):
+        is_users = not code.co_filename.startswith(_MACHINERY)
+        if is_users and _kinds_at(code, frame.f_lasti) - {"finally"}:
             return True
         frame = frame.f_back
     return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchmask._compat import dynamo, frames, hooks, inductor
+from torchmask._compat import dynamo, entries, frames, hooks, inductor
 from torchmask._compile import fusion, in_place  # noqa: F401  (they register rules)
 from torchmask._compile.decisions import Decisions
 from torchmask._compile.notes import STATIC_REFUSAL, Entry
@@ -75,6 +75,8 @@ def _patch_dynamo() -> None:
         from torchmask._compile import stages, trace  # noqa: F401  (a misfit shows on import)
 
         frames.steer_traces(Backend, trace.Trace)
+    with hooks.providing(entries.FEATURE):
+        entries.watch_entries(Backend)
     _is_patched = True
 
 

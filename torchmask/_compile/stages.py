@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from torchmask._compat import aot, joint, symbols
-from torchmask._compile import hazards, recompute
+from torchmask._compile import hazards, recompute, serving
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
@@ -36,6 +36,17 @@ def _nodes_in(module: GraphModule) -> list[Node]:
 
 
 def compile_graph(
+    trace: Trace, module: GraphModule, inputs: list[Any], compiler: Compiler
+) -> Callable[..., Any]:
+    compiled = _through_the_stages(trace, module, inputs, compiler)
+    is_all_padded = trace.backend.pads and not trace.is_frame_refused
+    if is_all_padded or not any(map(serving.uses_a_mask, _nodes_in(module))):
+        return compiled
+    serving.serve_running_function()
+    return serving.with_backward_served(compiled)
+
+
+def _through_the_stages(
     trace: Trace, module: GraphModule, inputs: list[Any], compiler: Compiler
 ) -> Callable[..., Any]:
     backend, shape_env = trace.backend, trace.frame.shape_env

@@ -31,6 +31,7 @@ from torchmask._compile.notes import (
     Refusal,
     entry_at,
 )
+from torchmask._compile.serving import serve_running_function, uses_a_mask
 from torchmask._compile.substitutes import substitute
 
 if TYPE_CHECKING:
@@ -102,9 +103,10 @@ class Trace:
 
     def captures(self, node: Node) -> bool:
         site = self.frame.current_site()
-        if self.is_frame_refused or self.decisions.is_refused(site):
-            return False
-        if not self.backend.static and self.frame.a_caller_may_catch():
+        is_refused = self.is_frame_refused or self.decisions.is_refused(site)
+        if is_refused or (not self.backend.static and self.frame.a_caller_may_catch()):
+            if uses_a_mask(node):
+                serve_running_function()
             return False
         self.captured[node] = site
         return True
@@ -213,6 +215,7 @@ class Trace:
         elif self.is_frame_refused or not (self._own_sites() or self.has_reached_backend):
             if not frames.is_frame_without_operators(cause):
                 self._note_break(str(cause), stack)
+                serve_running_function()  # dynamo leaves the whole frame to Python, unread
         else:
             self._refuse_sites(failures or [Failure(of_dynamo, [])])
             self.frame.trace_again()

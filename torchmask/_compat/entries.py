@@ -1,0 +1,76 @@
+"""Runs code around the calls of a compiled function, from the trace that first asks for it on.
+
+A backend is given graphs, and never sees what runs between them. Dynamo has hooks around each call,
+but no public way to add one. A function that no trace asks for is left exactly as it was.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchmask._compat import frames, handlers, hooks
+
+FEATURE = "its kernels for the selections that torchmask.compile does not pad"
+
+# Is called as a call begins, and returns what is called as it ends.
+Hook = Callable[[], Callable[[], None]]
+
+
+class _Entry:
+    """All wrappers of one function. They share its compiled code, so only the first may trace."""
+
+    def __init__(self) -> None:
+        self.contexts: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.hook: Hook | None = None
+
+    def hook_each_context(self) -> None:
+        for context in list(self.contexts) if self.hook else ():
+            if self.hook not in context.enter_exit_hooks:
+                context.enter_exit_hooks.append(self.hook)
+
+
+_by_function: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+_by_context: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+
+
+def _key_of(function: Any) -> Any:
+    """Dynamo keeps compiled code by code object, so the instances of a class share it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    owner = getattr(function, "__self__", function)
+    return owner.__code__ if inspect.isfunction(owner) else type(owner)
+
+
+def watch_entries(kind: type) -> None:
+    """Patches dynamo, to learn which function it wraps for a backend of this `kind`."""
+    contexts = torch._dynamo.eval_frame._TorchDynamoContext
+    wrap = contexts.__call__
+
+    @functools.wraps(wrap)
+    def watched(context: Any, function: Any) -> Any:
+        with hooks.providing(FEATURE):
+            is_ours = isinstance(frames.innermost_backend(context.callback), kind)
+            if is_ours and context not in _by_context:  # a module comes again, as its forward
+                entry = _by_context[context] = _by_function.setdefault(_key_of(function), _Entry())
+                entry.contexts.add(context)
+                entry.hook_each_context()
+        return wrap(context, function)
+
+    contexts.__call__ = watched  # type: ignore[assignment]
+
+
+def hook_running_function(hook: Hook) -> None:
+    """For the rest of the innermost call of a compiled function, and for all its later calls."""
+    frame = inspect.currentframe()
+    while frame is not None and not handlers.begins_compiled_code(frame.f_code):
+        frame = frame.f_back
+    with hooks.providing(FEATURE):
+        entry = frame and _by_context.get(frame.f_locals["self"])
+        if frame and entry and not entry.hook and hooks.is_on(FEATURE):
+            frame.f_locals["cleanups"].append(hook())
+            entry.hook = hook
+            entry.hook_each_context()
