@@ -132,6 +132,11 @@ const char *tm_cpu_kernel_set(tm_context *context);
 // Asks for huge pages behind a large output that has not been written yet.
 void tm_cpu_prepare_output(void *data, size_t bytes);
 
+// Turns `n` flat positions into coordinates in `shape`, of two dimensions or more. Those along one
+// dimension lie together, `pitch` after those along the one before.
+void tm_cpu_coordinates(int64_t *out, int64_t pitch, const int64_t *positions, int64_t n,
+                        const tm_view *shape);
+
 // Whether the product of `sizes` and `width` fits int64. A size of 0 counts as 1, as in strides.
 bool tm_size_fits(const int64_t *sizes, int ndim, int width);
 

@@ -4,6 +4,7 @@
 #include "../shim/ops/families.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty_like.h>
@@ -357,13 +358,24 @@ Reason masked_scatter_(StockCall &call) {
 Reason nonzero(StockCall &call) {
   static const Defined POSITIONS = find("torchmask::_mask_indices_dynamic");
   const Tensor &mask = call.arguments[0].toTensor();
-  if (const Reason reason = mask.dim() == 1 ? check_operands(mask, {}) : "a mask that is no vector") {
+  const bool fits = mask.dim() == 1 || (mask.dim() > 1 && mask.is_cpu());
+  if (const Reason reason = fits ? check_operands(mask, {}) : "a mask that is no vector") {
     return reason;
   }
-  call.result = POSITIONS({mask, IValue(), -1, "at_most"});
-  const int64_t count = call.result.size(0);
+  const Tensor positions = POSITIONS({mask, IValue(), -1, "at_most"});
+  const int64_t count = positions.size(0);
+  call.result = mask.dim() == 1 ? positions : positions.new_empty({count * mask.dim()});
+  if (mask.dim() > 1) {
+    const View shape(mask);
+    auto *out = call.result.mutable_data_ptr<int64_t>();
+    const auto *flat = positions.const_data_ptr<int64_t>();
+    at::parallel_for(0, count, 1 << 16, [&](int64_t first, int64_t end) {
+      tm_cpu_coordinates(out + first, count, flat + first, end - first, shape);
+    });
+  }
   // No view, and with the strides that PyTorch gives it.
-  call.result.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef{count, 1}, c10::IntArrayRef{1, count});
+  call.result.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef{count, mask.dim()},
+                                                           c10::IntArrayRef{1, count});
   return nullptr;
 }
 

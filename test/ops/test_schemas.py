@@ -44,9 +44,9 @@ def calls_in_catalogue():
             x, y, mask = inputs()
             with type("Noting", (mode,), {f"__torch_{method}__": note})():
                 call(x.permute(1, 2, 0).contiguous().permute(2, 0, 1), y, mask)
-    x, y, mask = inputs()
+    x, _, mask = inputs()
     with type("Noting", (TorchDispatchMode,), {"__torch_dispatch__": note})():
-        torchmask.masked_whiten(x.requires_grad_(), mask).backward(y)
+        torchmask.masked_amax(torchmask.masked_whiten(x.requires_grad_(), mask), mask).backward()
     return found
 
 
@@ -75,7 +75,7 @@ def test_every_public_operator_is_a_documented_function():
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_opcheck(device, name):
-    args, options = sample_call(name, device)
+    args, options = sample_call(name, "cpu" if name == "_ties.default" else device)  # its only one
     writes = SCHEMAS[name].is_mutable  # opcheck hands an operator leaves, which cannot be written
     for arg in args[1:] if writes else args:
         if torch.is_tensor(arg) and arg.is_floating_point():

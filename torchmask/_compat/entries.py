@@ -38,11 +38,13 @@ _by_context: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary(
 
 
 def _key_of(function: Any) -> Any:
-    """Dynamo keeps compiled code by code object, so the instances of a class share it."""
+    """The code that runs first, by which dynamo keeps what it has compiled."""
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__self__", function)
-    return owner.__code__ if inspect.isfunction(owner) else type(owner)
+    if isinstance(owner, torch.nn.Module):
+        function = owner.forward
+    return getattr(function, "__code__", type(owner))
 
 
 def watch_entries(kind: type) -> None:

@@ -68,7 +68,7 @@ def _register_dtensor(module: Any) -> None:
     from torch.distributed.tensor.experimental import register_sharding
 
     register = torch.library.register_torch_dispatch
-    for name in ("masked_fill", "bool_add", "bool_mul", "bool_not"):
+    for name in ("masked_fill", "bool_add", "bool_mul", "bool_not", "_ties"):
         register_sharding(overloads(name))(_pointwise_shardings)
     register_sharding(ops.where.default)(_pointwise_shardings)
     register_sharding(overloads("normalize"))(_normalize_shardings)

@@ -51,12 +51,8 @@ Tensor no_derivative(const Tensor & /*first*/, const Mask & /*mask*/) {
 } // namespace
 
 bool may_fuse_backward(const Tensor &grad, const Tensor &values) {
-  using c10::DispatchKey;
-  // Behind these wrappers, an outer transform may want a derivative.
-  constexpr c10::DispatchKeySet WRAPPED(
-      {DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched});
-  const auto is_plain = [&](const Tensor &each) {
-    return !each.key_set().has_any(WRAPPED) && !each._fw_grad(0).defined();
+  const auto is_plain = [](const Tensor &each) { // an outer transform may want a derivative
+    return !is_transformed(each) && !each._fw_grad(0).defined();
   };
   return !c10::GradMode::is_enabled() && is_plain(grad) && is_plain(values);
 }

@@ -3,7 +3,6 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 
 namespace torchmask {
 
@@ -110,20 +109,29 @@ Tensor spread(const Tensor &grad, const Shape &self, const Mask &mask, const IVa
   return keep_set(each, full_mask);
 }
 
+Defined ties_op;
+
+// Takes self, mask and the extreme, for the CPU.
+Results masked_ties(Call &call) {
+  const Tensor &self = call.tensor(0);
+  const Tensor &mask = call.boolean(1);
+  const Sizes sizes = broadcast(call, self.sym_sizes(), mask.sym_sizes());
+  const Tensor out = call.allocate(sizes, at::kBool, strides_like(sizes, {mask, self}));
+  if (!call.is_meta()) {
+    call.check(tm_masked_ties(&call, View(out), View(self), View(mask), View(call.tensor(2))));
+  }
+  return {out};
+}
+
 // The kept elements that equal the result. A kept NaN always is the result.
 Tensor ties(const Tensor &result, const Tensor &self, const Mask &mask, const IValue &dim,
             bool keepdim) {
   const Tensor extreme = with_kept_dims(result, dim, keepdim, self.dim());
-  // ATen compares element by element on the CPU, but tracers and transforms can follow it.
-  if (!self.is_cpu() || self.is_neg() || at::areAnyTensorSubclassLike({self, mask, extreme})) {
-    return both(mask, (self == extreme).logical_or(self.isnan()));
+  // On the CPU, ATen and inductor both store bools one by one.
+  if (self.is_cpu() && !is_transformed(self) && !is_transformed(mask)) {
+    return ties_op({self, mask, extreme});
   }
-  const IValue arguments[] = {self, mask};
-  Call call(*masked_sum_op.handle, arguments);
-  const Sizes sizes = broadcast(call, self.sym_sizes(), mask.sym_sizes());
-  const Tensor out = call.allocate(sizes, at::kBool, strides_like(sizes, {mask, self}));
-  call.check(tm_masked_ties(&call, View(out), View(self), View(mask), View(extreme)));
-  return out;
+  return both(mask, (self == extreme).logical_or(self.isnan()));
 }
 
 Tensor extreme_gradient(const Tensor &grad, const Tensor &self, const Mask &mask, const IValue &dim,
@@ -177,6 +185,8 @@ void define_reductions(const Definer &define) {
       {"masked_sum.dtype", masked + WITH_DTYPE, masked_reduce<TM_SUM>, linear(spread<false>)});
   define.functional(
       {"masked_mean.dtype", masked + WITH_DTYPE, masked_reduce<TM_MEAN>, linear(spread<true>)});
+  ties_op = define.functional(
+      {"_ties", "Tensor self, Tensor mask, Tensor extreme", masked_ties, Derivative::none()});
   define.functional({"masked_amax", masked, masked_reduce<TM_AMAX>, extreme});
   define.functional({"masked_amin", masked, masked_reduce<TM_AMIN>, extreme});
 

@@ -31,6 +31,14 @@ Tensor with_kept_dims(Tensor reduced, const IValue &dim, bool keepdim, int64_t n
 // Whether a self of these sizes is broadcast to the mask.
 bool grows_under(c10::SymIntArrayRef self, const Tensor &mask);
 
+// Whether a tensor is one of vmap's, or of another transform's, for which internal operators have
+// no rule.
+inline bool is_transformed(const Tensor &tensor) {
+  using c10::DispatchKey;
+  return tensor.key_set().has_any(c10::DispatchKeySet(
+      {DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched}));
+}
+
 // Whether no derivative of a statistic's gradient can be asked for.
 bool may_fuse_backward(const Tensor &grad, const Tensor &values);
 // The arguments are those of tm_masked_gradient.

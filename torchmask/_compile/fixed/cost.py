@@ -16,25 +16,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchmask._compat import joint, symbols
+from torchmask._compile.fixed import prices
 from torchmask._compile.graph import is_foreign
 
-_CHEAP = 0.03  # for each element of a fused operator
-_FOR_EACH_ELEMENT = {
-    **dict.fromkeys(
-        ["div", "sqrt", "rsqrt", "reciprocal", "sum", "amax", "amin", "max", "min"], 0.15
-    ),
-    **dict.fromkeys(["exp", "log", "sigmoid", "log2", "exp2"], 0.5),
-    **dict.fromkeys(["log1p", "expm1", "tanh", "sin", "cos", "erf", "pow", "atan", "log10"], 1.2),
-    **dict.fromkeys(["index", "gather", "embedding", "cat", "argmax", "argmin", "cumsum"], 1.0),
-    **dict.fromkeys(
-        ["index_put", "scatter", "scatter_add", "scatter_reduce", "_mask_indices"], 3.0
-    ),
-    "sort": 80.0,
-}
+_GATHERS = ("index", "_unsafe_index", "index_select", "gather", "embedding")
+_TWO_VECTORS = (torch.float64, torch.complex64, torch.complex128)
 _SHORT_ROW = 8
 _ON_SHORT_ROWS = 5  # times as much, since they do not fill a vector
-_FOR_EACH_PRODUCT = 0.05
-_OPAQUE = 50.0  # for each element of an operator that nothing here knows
 
 _GRAPH_BREAK = 25_000.0
 _FOR_EACH_MASK_ELEMENT = 0.8
@@ -72,19 +60,20 @@ def _work(node: Node, is_short: Callable[[Any], bool]) -> Cost:
     name, value = op.__name__.split(".")[0], node.meta.get("val")
     operands = [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), Tensor)]
     if name in ("mm", "bmm", "addmm", "baddbmm"):
-        return _numel(node) * operands[-1].meta["val"].shape[-2], _FOR_EACH_PRODUCT
+        return _numel(node) * operands[-1].meta["val"].shape[-2], prices.FOR_EACH_PRODUCT
     if name.startswith("convolution"):
         weight = operands[2 if "backward" in name else 1].meta["val"]
         products = weight.numel() // torch.sym_min(*weight.shape[:2])
-        return _numel(node, operands[0]) * products, _FOR_EACH_PRODUCT
+        return _numel(node, operands[0]) * products, prices.FOR_EACH_PRODUCT
     if name == "pow" and node.args[1] in (2, 3, 0.5, 1):
         name = "mul"
-    is_gather, is_pointwise = (
-        name in ("index", "gather", "embedding"),
-        torch.Tag.pointwise in op.tags,
-    )
-    elements = _numel(node) if is_gather or is_pointwise else _numel(node, *operands)
-    each = _FOR_EACH_ELEMENT.get(name, _OPAQUE if is_foreign(op) and not is_pointwise else _CHEAP)
+    elif name == "div" and "rounding_mode" in node.kwargs:
+        name = "floor_divide"
+    reads_what_it_needs = name in _GATHERS or torch.Tag.pointwise in op.tags
+    elements = _numel(node) if reads_what_it_needs else _numel(node, *operands)
+    each = prices.UNKNOWN if is_foreign(op) else prices.price_of(name)
+    if any(x.dtype in _TWO_VECTORS for x in _tensors(node)):
+        each *= 2
     if isinstance(value, Tensor) and value.is_cpu and value.dim() > 1:
         width = value.shape[-1]
         each *= _ON_SHORT_ROWS if symbols.expression(width) != 1 and is_short(width) else 1
