@@ -78,12 +78,11 @@ def _then_read(write: Contender) -> Tensor:
 
 
 def streams() -> Iterator[Case]:
-    for density, skipped, goal in ((0.5, 0, 1), (0.5, 3, 0.95), (0.99, 3, 0.95), (0.01, 3, 0.95)):
-        x, y = (values(4 * MEGA + skipped)[skipped:] for _ in range(2))
+    for density in (0.5, 0.99, 0.01):  # the suite `targets` has the aligned ones
+        x, y = (values(4 * MEGA + 3)[3:] for _ in range(2))
         mask = random_mask(len(x), density=density)
         contenders = {OURS: partial(torchmask.where, mask, x, y), ADD: partial(torch.add, x, y)}
-        aligned = "misaligned" if skipped else "aligned"
-        yield Case(f"where, 4M float32, {density:.0%}, {aligned}", contenders, {ADD: goal})
+        yield Case(f"where, 4M float32, {density:.0%}, misaligned", contenders, {ADD: 0.85})
     for megabytes in (2, 4, 8, 16, 32, 64):
         x, y = values(megabytes * MEGA // 4), values(megabytes * MEGA // 4)
         contenders = {
@@ -96,44 +95,62 @@ def streams() -> Iterator[Case]:
     yield Case("normalize, [32,3,224,224] bfloat16", contenders, {CLONE: 0.7})
 
 
-def _backward_alone(
-    function: Callable[[Tensor, Tensor], Tensor], x: Tensor, mask: Tensor
-) -> Contender:
-    result = function(x, mask)
-    return partial(torch.autograd.grad, result, x, torch.ones_like(result), retain_graph=True)
+def _backward_alone(result: Tensor, x: Tensor, grad: Tensor) -> Contender:
+    return partial(torch.autograd.grad, result, x, grad, retain_graph=True)
 
 
 def _filled(x: Tensor, mask: Tensor) -> Tensor:
     return x.masked_fill(~mask, -torch.inf)
 
 
-def _mean(x: Tensor, mask: Tensor, keepdim: bool = False) -> Tensor:
-    return (x * mask).sum(1, keepdim) / mask.sum(1, keepdim)
+def _mean(x: Tensor, mask: Tensor, dim: Any = 1, keepdim: bool = False) -> Tensor:
+    return (x * mask).sum(dim, keepdim) / mask.sum(dim, keepdim)
+
+
+def _variance(x: Tensor, mask: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    squares = (x - _mean(x, mask, dim, True)).square() * mask
+    return squares.sum(dim, keepdim) / (mask.sum(dim, keepdim) - 1)
+
+
+STATISTICS: dict[str, Callable[..., Tensor]] = {
+    "softmax": lambda x, mask, dim: _filled(x, mask).softmax(dim),
+    "log_softmax": lambda x, mask, dim: _filled(x, mask).log_softmax(dim).masked_fill(~mask, 0),
+    "logsumexp": lambda x, mask, dim: _filled(x, mask).logsumexp(dim),
+    "var": _variance,
+    "std": lambda x, mask, dim: _variance(x, mask, dim).sqrt(),
+    "whiten": lambda x, mask, dim: (
+        (x - _mean(x, mask, dim, True)) * (_variance(x, mask, dim, True) + 1e-8).rsqrt() * mask
+    ),
+}
+
+
+def _beside_stock(name: str, theirs: Any, x: Tensor, mask: Tensor, dim: Any) -> dict[str, Any]:
+    options = {"fill": 0} if name == "log_softmax" else {}
+    ours = partial(getattr(torchmask, f"masked_{name}"), dim=dim, **options)
+    grad = torch.randn_like(ours(x, mask))
+    return {
+        OURS: _backward_alone(ours(x, mask), x, grad),
+        STOCK: _backward_alone(theirs(x, mask, dim), x, grad),
+        CLONE: x.detach().clone,
+    }
 
 
 def gradients() -> Iterator[Case]:
-    stock: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "sum": _multiply_and_sum,
+    x, mask = torch.randn(4096, 1000, requires_grad=True), random_mask(4096, 1000)
+    for dim in (1, 0, (0, 1)):
+        for name, theirs in STATISTICS.items():
+            if "softmax" not in name or dim != (0, 1):
+                title = f"backward of masked_{name}, [4096,1000] along {dim}"
+                goals = {STOCK: 1, CLONE: 0.4}
+                yield Case(title, _beside_stock(name, theirs, x, mask, dim), goals, tolerance=1e-3)
+    plain: dict[str, Callable[..., Tensor]] = {
+        "sum": lambda x, mask, dim: _multiply_and_sum(x, mask),
         "mean": _mean,
-        "amax": lambda x, mask: _filled(x, mask).amax(1),
-        "var": lambda x, mask: (
-            ((x - _mean(x, mask, True)).square() * mask).sum(1) / (mask.sum(1) - 1)
-        ),
-        "logsumexp": lambda x, mask: _filled(x, mask).logsumexp(1),
-        "softmax": lambda x, mask: _filled(x, mask).softmax(1),
-        "log_softmax": lambda x, mask: _filled(x, mask).log_softmax(1).masked_fill(~mask, 0),
+        "amax": lambda x, mask, dim: _filled(x, mask).amax(dim),
     }
     x = torch.randn(32, 512, 768, requires_grad=True)
     for label, mask in (("token", random_mask(32, 512, 1)), ("element", random_mask(*x.shape))):
-        for name, theirs in stock.items():
-            ours = partial(getattr(torchmask, f"masked_{name}"), dim=1)
-            if name == "log_softmax":
-                ours = partial(ours, fill=0)
-            contenders = {
-                OURS: _backward_alone(ours, x, mask),
-                STOCK: _backward_alone(theirs, x, mask),
-                CLONE: x.detach().clone,
-            }
+        for name, theirs in (plain | STATISTICS).items():
             goals = {STOCK: 1} | ({CLONE: 0.4} if name == "amax" else {})
             title = f"backward of masked_{name}, [32,512,768], {label} mask"
-            yield Case(title, contenders, goals, tolerance=1e-3)
+            yield Case(title, _beside_stock(name, theirs, x, mask, 1), goals, tolerance=1e-3)

@@ -120,7 +120,13 @@ def unpadded() -> Iterator[Case]:
     for name, function, x, other, goal in (
         ("smooth L1 loss, [200000,4]", smooth_l1, *torch.randn(2, 200_000, 4), 2),
         ("cosine similarity, [16384,128]", cosine, *torch.randn(2, 16384, 128), 1.3),
-        ("cross entropy, [65536,21]", classes, torch.randn(65536, 21), torch.randint(21, [65536]), 1.3),
+        (
+            "cross entropy, [65536,21]",
+            classes,
+            torch.randn(65536, 21),
+            torch.randint(21, [65536]),
+            1.3,
+        ),
         ("lgamma, 1M", log_gamma, flat, flat, 0.95),
         ("bucketize, 1M", buckets, flat, torch.linspace(0, 2, 256), 0.95),
     ):

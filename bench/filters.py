@@ -5,7 +5,7 @@ import importlib.util
 import os
 import subprocess
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -56,15 +56,23 @@ def _highway() -> Rival | None:
     return contender
 
 
-def cases() -> Iterator[Case]:
+@cache
+def installed_rivals() -> dict[str, Rival]:
     found = {"Polars": _polars(), "Highway": _highway()}
     rivals = {name: rival for name, rival in found.items() if rival}
     for name in found.keys() - rivals.keys():
         print(f"{name} is missing or too old, and is left out")
+    return rivals
+
+
+def cases() -> Iterator[Case]:
+    rivals = installed_rivals()
     goals = {"Polars": 1, "Highway": 0.9}
     for label, length in (("256K", MEGA // 4), ("4M", 4 * MEGA)):
         mask = random_mask(length)
         for dtype in INTEGERS:
+            if (label, dtype.itemsize) == ("4M", 4):
+                continue  # the suite `targets` has it
             x = values(length, dtype=dtype)
             contenders = {
                 OURS: partial(torchmask.masked_select, x, mask),

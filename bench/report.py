@@ -53,20 +53,28 @@ def draw_chart(results: list[Result], machine: str, path: Path) -> None:
 
     figure = Figure(figsize=(8.5, 1.3 + 0.42 * len(results)), layout="constrained")
     axes = figure.subplots()
-    best = [
-        min(t.ratio for name, t in r.timings.items() if name != OURS and not name.startswith(LIMIT))
+    fastest = [
+        min(
+            (t.ratio, name)
+            for name, t in r.timings.items()
+            if name != OURS and not name.startswith(LIMIT)
+        )
         for r in results
     ]
+    best = [ratio for ratio, _ in fastest]
     series = {
-        "stock PyTorch or torchvision": ([r.timings[STOCK].ratio for r in results], "#2f6db5"),
-        "the fastest rival (stock, a composition, inductor or NumPy)": (best, "#e39a2d"),
+        "stock PyTorch or torchvision": (
+            [(r.timings[STOCK].ratio, "") for r in results],
+            "#2f6db5",
+        ),
+        "the fastest rival, named": (fastest, "#e39a2d"),
     }
-    for offset, (label, (ratios, colour)) in zip((-0.2, 0.2), series.items(), strict=True):
+    for offset, (label, (bars, colour)) in zip((-0.2, 0.2), series.items(), strict=True):
         places = [index + offset for index in range(len(results))]
-        lengths = [ratio - 1 for ratio in ratios]
+        lengths = [ratio - 1 for ratio, _ in bars]
         axes.barh(places, lengths, height=0.38, left=1, color=colour, label=label)
-        for place, ratio in zip(places, ratios, strict=True):
-            text = f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
+        for place, (ratio, rival) in zip(places, bars, strict=True):
+            text = f"{ratio:.2f}x {rival}" if ratio < 2 else f"{ratio:.1f}x {rival}"
             axes.text(max(ratio, 1) * 1.03, place, text, va="center", fontsize=8)
     axes.set_xscale("log")
     ticks = [1, 2, 5, 10, 20, 50, 100]

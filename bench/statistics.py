@@ -42,11 +42,16 @@ def _whiten(x: Tensor, mask: Tensor) -> Tensor:
 
 def _rows_and_columns() -> Iterator[Case]:
     targets = {"softmax": 8, "log_softmax": 1, "logsumexp": 12, "argmax": 12}
-    for shape, dim in (((4096, 1024), 1), ((4096, 1024), 0), ((65536, 18), 1), ((64, 50257), 1)):
+    for shape, dim, of_clone in (
+        ((4096, 1024), 1, 0.5),
+        ((4096, 1000), 0, 0.4),
+        ((65536, 18), 1, 0.2),
+        ((64, 50257), 1, 0.5),
+    ):
         x, mask = torch.randn(shape), random_mask(*shape)
         mask[:, 0] = True
         for name, target in targets.items():
-            yield _beside(
+            case = _beside(
                 f"masked_{name}, {list(shape)} along {dim}",
                 partial(getattr(torchmask, f"masked_{name}"), dim=dim),
                 _filled(getattr(torch, name), dim),
@@ -54,6 +59,8 @@ def _rows_and_columns() -> Iterator[Case]:
                 mask,
                 target if (shape, dim) == ((4096, 1024), 1) else 1,
             )
+            case.targets |= {f"{LIMIT}: clone": of_clone} if name == "softmax" else {}
+            yield case
     x, mask = torch.randn(4096, 1024), random_mask(4096, 1024)
     yield _beside("masked_var, all of [4096, 1024]", torchmask.masked_var, _variance, x, mask, 8)
     yield _beside("masked_whiten, all of [4096, 1024]", torchmask.masked_whiten, _whiten, x, mask)

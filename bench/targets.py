@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as v2
 
 import torchmask
+from bench.filters import installed_rivals
 from bench.inputs import (
     COMPOSED,
     MEAN,
@@ -64,6 +65,8 @@ def elementwise(density: float) -> Iterator[Case]:
             if name in composed
             else {"inductor": inductor(*compiled[name])}
         )
+        if name == "masked_select":
+            rival |= {label: make(x, mask) for label, make in installed_rivals().items()}
         case.contenders = {**case.contenders, "NumPy": numpy[name], **rival}
         yield case
 

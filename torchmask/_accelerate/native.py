@@ -13,7 +13,10 @@ open_block, close_block = _library.torchmask_open_block, _library.torchmask_clos
 open_block.argtypes = close_block.argtypes = [ctypes.c_int64]
 open_block.restype = close_block.restype = None
 # A block that keeps no count. It opens, and says so, only where no other is open.
-open_own_block, close_own_block = _library.torchmask_open_own_block, _library.torchmask_close_own_block
+open_own_block, close_own_block = (
+    _library.torchmask_open_own_block,
+    _library.torchmask_close_own_block,
+)
 open_own_block.restype, close_own_block.restype = ctypes.c_bool, None
 _take_count = _library.torchmask_take_count
 _take_count.argtypes, _take_count.restype = [ctypes.c_int64, _Names], ctypes.c_int64

@@ -60,7 +60,9 @@ def reduce_kept(self: Tensor, mask: Tensor, name: str, dims: list[int], dtype: A
     values = self.to(dtype) if dtype.is_floating_point else self
     if name not in ("sum", "mean") and values.requires_grad:
         # Backward reads the values, and eager code keeps a copy that later writes cannot change.
-        values = blend.where(_over_rows(mask, self), values, 0)
+        # Inductor would drop a clone, but not a negation.
+        opposite = ops.masked_amin if name == "amax" else ops.masked_amax
+        return -opposite.default(-values, _over_rows(mask, self), dims)
     return getattr(ops, f"masked_{name}").default(values, _over_rows(mask, self), dims)
 
 

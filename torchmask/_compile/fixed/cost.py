@@ -53,6 +53,12 @@ def _total(costs: Iterable[Cost]) -> Any:
     return sum(sizes[key] * time for key, time in times.items())
 
 
+def _is_stored_bool(node: Node, value: Tensor) -> bool:
+    """As the ties of an extreme are, which backward first counts and then uses."""
+    is_comparison = node.target in (torch.ops.aten.eq.Tensor, torch.ops.aten.logical_or.default)
+    return is_comparison and value.is_cpu and joint.is_backward(node) and len(node.users) > 1
+
+
 def _work(node: Node, is_short: Callable[[Any], bool]) -> Cost:
     op: Any = node.target
     if not hasattr(op, "tags") or op.is_view:
@@ -72,6 +78,8 @@ def _work(node: Node, is_short: Callable[[Any], bool]) -> Cost:
     reads_what_it_needs = name in _GATHERS or torch.Tag.pointwise in op.tags
     elements = _numel(node) if reads_what_it_needs else _numel(node, *operands)
     each = prices.UNKNOWN if is_foreign(op) else prices.price_of(name)
+    if isinstance(value, Tensor) and _is_stored_bool(node, value):
+        return elements, prices.STORED_BOOL
     if any(x.dtype in _TWO_VECTORS for x in _tensors(node)):
         each *= 2
     if isinstance(value, Tensor) and value.is_cpu and value.dim() > 1:

@@ -6,6 +6,7 @@ An operator that is not here is taken to be slow, so that it is padded only when
 
 FUSED = 0.03
 UNKNOWN = 50.0
+STORED_BOOL = 8.0  # inductor stores and loads each with a branch
 FOR_EACH_PRODUCT = 0.05
 
 _BY_PRICE = {
