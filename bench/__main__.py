@@ -27,7 +27,7 @@ from bench import (
     targets,
     whole_models,
 )
-from bench.measure import OURS, STOCK, Case, keep_memory_warm, measure, peak_scratch
+from bench.measure import CHUNKED, OURS, STOCK, Case, keep_memory_warm, measure, peak_scratch
 
 # "fresh" must come first: once memory is kept warm, no allocation is fresh again.
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
@@ -46,6 +46,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "reductions": sweep.reductions,
     "statistics": statistics.cases,
     "jobs": jobs.cases,
+    "heads": jobs.heads,
     "bool": sweep.bool_algebra,
     "fusion": fusion.cases,
     "compile": compiled.cases,
@@ -69,7 +70,7 @@ def run_suite(suite: str, pattern: str) -> Iterator[report.Result]:
     for case in SUITES[suite]():
         if re.search(pattern, case.name):
             timings = measure(case, rounds=ROUNDS.get(suite, 7))
-            for name in {OURS, STOCK} & timings.keys():
+            for name in {OURS, STOCK, CHUNKED} & timings.keys():
                 timings[name].scratch_bytes = peak_scratch(case.contenders[name])
             yield report.Result(suite, case.name, timings, case.targets)
 

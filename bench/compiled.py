@@ -117,7 +117,7 @@ def buckets(x: Tensor, boundaries: Tensor, m: Tensor) -> Tensor:
 def unpadded() -> Iterator[Case]:
     """Work that padding would make slower, so that its selections run on the kernels."""
     flat = torch.rand(1 << 20) + 0.5
-    for name, function, x, other, goal in (
+    work: list[tuple[Any, ...]] = [
         ("smooth L1 loss, [200000,4]", smooth_l1, *torch.randn(2, 200_000, 4), 2),
         ("cosine similarity, [16384,128]", cosine, *torch.randn(2, 16384, 128), 1.3),
         (
@@ -129,7 +129,8 @@ def unpadded() -> Iterator[Case]:
         ),
         ("lgamma, 1M", log_gamma, flat, flat, 0.95),
         ("bucketize, 1M", buckets, flat, torch.linspace(0, 2, 256), 0.95),
-    ):
+    ]
+    for name, function, x, other, goal in work:
         torch.compiler.reset()
         compiled = {
             OURS: torchmask.compile(_twin(function)),

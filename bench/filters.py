@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import subprocess
+import timeit
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -44,13 +45,15 @@ def _highway() -> Rival | None:
     library = folder / "libhighway_select.so"
     subprocess.run(["c++", "-shared", *objects, "-o", library], check=True)
     select = ctypes.CDLL(str(library)).highway_select
-    select.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_int]
+    select.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_int, ctypes.c_bool]
     select.restype = ctypes.c_size_t
 
     def contender(x: Tensor, mask: Tensor) -> Contender:
         out = torch.empty_like(x)
-        call = partial(select, out.data_ptr(), x.data_ptr(), mask.data_ptr(), len(x), x.itemsize)
-        array = out.numpy()
+        given = out.data_ptr(), x.data_ptr(), mask.data_ptr(), len(x), x.itemsize
+        # The faster of two forms, since compressing straight into memory is slow on Zen 4.
+        forms = (partial(select, *given, in_registers) for in_registers in (False, True))
+        call, array = min(forms, key=lambda each: min(timeit.repeat(each, number=1))), out.numpy()
         return lambda: array[: call()]
 
     return contender

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import torchmask
 from bench.inputs import random_mask, with_backward
-from bench.measure import OURS, STOCK, Case
+from bench.measure import CHUNKED, OURS, STOCK, Case
 from examples import filter_boxes, moe_layer, ppo_step, varlen_attention
 
 
@@ -40,25 +40,64 @@ def _stock_filter(boxes: Tensor, scores: Tensor, labels: Tensor, capacity: int) 
     return [boxes[best], scores[best], labels[best]]
 
 
-def _distilbert(share: float, target: float) -> Case:
-    from transformers import DistilBertConfig, DistilBertForMaskedLM
-
-    model = DistilBertForMaskedLM(DistilBertConfig()).eval()
-    ids, labels = torch.randint(30522, (4, 128)), _labels(4, 128, classes=30522, share=share)
+def _compiled_step(name: str, model: Any, classes: int, share: float, target: float) -> Case:
+    ids, labels = torch.randint(classes, (4, 128)), _labels(4, 128, classes=classes, share=share)
 
     def step(loss_of: Callable[[], Tensor]) -> list[Tensor]:
         loss = loss_of()
-        gradients = torch.autograd.grad(loss, list(model.parameters()))
-        return [loss, gradients[0], gradients[-1]]
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
 
     torch.compiler.reset()
     compilers: dict[str, Any] = {OURS: torchmask.compile, STOCK: torch.compile}
     contenders = {
-        name: partial(step, compiler(lambda: model(input_ids=ids, labels=labels).loss))
-        for name, compiler in compilers.items()
+        each: partial(step, compiler(lambda: model(input_ids=ids, labels=labels).loss))
+        for each, compiler in compilers.items()
     }
-    name = f"DistilBertForMaskedLM compiled, [4, 128], {share:.0%} labelled"
+    name = f"{name} compiled, [4, 128], {share:.0%} labelled"
     return Case(name, contenders, {STOCK: target}, tolerance=1e-3)
+
+
+def _whole_steps() -> Iterator[Case]:
+    import transformers
+
+    bert = transformers.DistilBertForMaskedLM(transformers.DistilBertConfig()).eval()
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "vocab_size": 32000}
+    heads: dict[str, Any] = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = transformers.Gemma2Config(num_hidden_layers=2, **heads | sizes)
+    gemma = transformers.Gemma2ForCausalLM(config)
+    for model, classes, share, target in ((bert, 30522, 0.15, 1.3), (gemma, 32000, 0.25, 1.8)):
+        yield _compiled_step(type(model).__name__, model, classes, share, target)
+        yield _compiled_step(type(model).__name__, model, classes, 1, 0.95)
+
+
+def _policy_step(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
+    logits = functional.linear(hidden, weight) / 0.7
+    chosen = logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
+    return torch.where(mask, chosen + 0.01 * entropy, 0).sum() / mask.sum()
+
+
+def heads() -> Iterator[Case]:
+    layer = torch.randn(2048, 256), torch.randn(32000, 256) / 16
+    for share in (0.15, 1):
+        given = (*layer, _labels(2048, classes=32000, share=share))
+        name = f"linear_cross_entropy, [2048, 256], 32K classes, {share:.0%} labelled"
+        case = _trained(name, torchmask.linear_cross_entropy, _stock_head, given, [0, 1], 1)
+        if hasattr(functional, "linear_cross_entropy"):  # from torch 2.14 on
+            plain = functional.linear_cross_entropy
+            chunked = partial(plain, options=torch.nn.LinearCrossEntropyOptions())
+            rivals = {STOCK: plain, CHUNKED: chunked}
+            case.contenders = {OURS: case.contenders[OURS]}
+            case.contenders |= {each: with_backward(own, *given) for each, own in rivals.items()}
+        yield case
+    for share in (0.25, 1):
+        torch.compiler.reset()
+        tokens, mask = torch.randint(32000, (4, 128)), random_mask(4, 128, density=share)
+        rollout = torch.randn(4, 128, 256), layer[1], tokens, mask
+        name = f"log-probabilities and entropy compiled, [4, 128, 256], {share:.0%} read"
+        ours, stock = torchmask.compile(_policy_step), torch.compile(_policy_step)
+        yield _trained(name, ours, stock, rollout, [0, 1], 0.95)
+    yield from _whole_steps()
 
 
 def cases() -> Iterator[Case]:
@@ -81,12 +120,3 @@ def cases() -> Iterator[Case]:
         STOCK: partial(_stock_filter, *found, 300),
     }
     yield Case("the best 300 of 8400 boxes", contenders, {STOCK: 1})
-    head = (
-        torch.randn(8, 512, 768),
-        torch.randn(30000, 768) / 30,
-        _labels(8, 512, classes=30000, share=0.15),
-    )
-    name = "linear_cross_entropy, [8, 512, 768], 15% labelled"
-    yield _trained(name, torchmask.linear_cross_entropy, _stock_head, head, [0, 1], 4)
-    yield _distilbert(0.15, 1.3)
-    yield _distilbert(1, 0.97)

@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 OURS = "torchmask"
 STOCK = "stock"
+CHUNKED = "stock, chunked"
 LIMIT = "limit"
 ON_ONE_THREAD = " on one thread"  # ends the name of a contender that ignores the case's threads
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.measure import LIMIT, OURS, STOCK, Timing
+from bench.measure import CHUNKED, LIMIT, OURS, STOCK, Timing
 
 
 @dataclass
@@ -42,7 +42,8 @@ def row(result: Result) -> str:
         if name != OURS:
             miss = f" **under {result.targets[name]:g}**" if name in result.misses() else ""
             low, high = timing.spread
-            ratios.append(f"{name} {timing.ratio:.3g} ({low:.3g}-{high:.3g}){miss}")
+            held = f", scratch {_size(timing.scratch_bytes)}" if name == CHUNKED else ""
+            ratios.append(f"{name} {timing.ratio:.3g} ({low:.3g}-{high:.3g}){miss}{held}")
     ours, stock = result.timings[OURS], result.timings.get(STOCK)
     scratch = f"{_size(ours.scratch_bytes)} ({_size(stock.scratch_bytes if stock else None)})"
     return f"| {result.name} | {_duration(ours.seconds)} | {scratch} | {'; '.join(ratios)} |"

@@ -15,9 +15,15 @@ def attend(qkv: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
-def attention(hidden: Tensor, mask: Tensor, weight: Tensor, heads: int) -> Tensor:
-    """On a GPU, hand `cu_seqlens` to a variable-length kernel in place of the loop."""
-    tokens, cu_seqlens, _ = torchmask.unpad(hidden, mask)
+def attention(
+    hidden: Tensor, mask: Tensor, weight: Tensor, heads: int, size: int | None = None
+) -> Tensor:
+    """On a GPU, give a `size`, and hand `cu_seqlens` to a variable-length kernel in place of the loop.
+
+    Such a kernel writes only the rows of its sequences. Without `cover`, the spare rows would keep
+    whatever was in memory, and that would reach the gradient of `weight`.
+    """
+    tokens, cu_seqlens, _ = torchmask.unpad(hidden, mask, size, cover=size is not None)
     lengths = [end - start for start, end in pairwise(cu_seqlens.tolist()) if end > start]
     sequences = functional.linear(tokens, weight).split(lengths)
     return torchmask.repad(torch.cat([attend(qkv[None], heads)[0] for qkv in sequences]), mask)
@@ -36,7 +42,7 @@ def batch(sequences: int, length: int, width: int) -> tuple[Tensor, Tensor, Tens
 
 def main() -> None:
     arguments = batch(4, 32, 16)
-    torch.testing.assert_close(attention(*arguments), stock_attention(*arguments))
+    torch.testing.assert_close(attention(*arguments, size=128), stock_attention(*arguments))
     print(f"attention over {arguments[1].sum()} of {arguments[1].numel()} tokens agrees with stock")
 
 

@@ -355,6 +355,10 @@ WRITERS = {
 HEADS = [
     lambda x, y, m: tm.linear_cross_entropy(x, y[0], m[..., 0].long(), ignore_index=0),
     lambda x, y, m: tm.linear_cross_entropy(x, y[0], m[..., 0].long(), reduction="none", size=12),
+    lambda x, y, m: tm.linear_cross_entropy(x, y[0], m[..., 0].long(), scale=0.5, softcap=2.0),
+    lambda x, y, m: tm.linear_cross_entropy(
+        x, y[0], m[..., 0].long(), weight=y[1, :, 0].detach().exp(), label_smoothing=0.1, size=12
+    ),
 ]
 
 

@@ -175,7 +175,10 @@ static void walk(const job *work, buffers *room, const task *own, tm_group *grou
     for (const int64_t end = tm_min(at + batch, own->last); at < end;) {
       int64_t length = tm_min(tm_min(most, end - at), reduced->size[0] - place.index[0]);
       length -= work->abreast > 1 && length > work->abreast ? length % work->abreast : 0;
-      const tm_tile tile = load_tile(work, room, own, &place, length);
+      tm_tile tile = load_tile(work, room, own, &place, length);
+      if (step == ADDS && work->across && length == reduced->numel) {
+        memset(tile.ahead, 0, sizeof tile.ahead); // writing the tile before has fetched this one
+      }
       if (step == WRITES) {
         write_tile(work, room, tile);
       } else if (work->across) {

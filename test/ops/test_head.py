@@ -1,18 +1,21 @@
 """linear_cross_entropy against linear and cross_entropy in float64."""
 
+import functools
 import math
 
 import pytest
 import torch
 from support import assert_close, run
+from test_memory import with_peak_bytes
 from torch.nn import functional
 
 import torchmask as tm
-from torchmask._ops import head
+from torchmask._ops import chunks
 
 
-def stock(x, weight, target, linear_bias=None, size=None, **options):
-    logits = functional.linear(x, weight, linear_bias).reshape(-1, len(weight))
+def stock(x, matrix, target, linear_bias=None, size=None, scale=1, softcap=None, **options):
+    logits = functional.linear(x, matrix, linear_bias).reshape(-1, len(matrix)) * scale
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
     loss = functional.cross_entropy(logits, target.flatten(), **options)
     return loss.view(target.shape) if loss.dim() else loss
 
@@ -35,8 +38,8 @@ def with_gradients(function, **options):
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", 44)
-    monkeypatch.setattr(head, "_LEAST_CHUNK_ROWS", 1)
+    monkeypatch.setattr(chunks, "_CHUNK_LOGITS", 44)
+    monkeypatch.setattr(chunks, "_LEAST_CHUNK_ROWS", 1)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -50,6 +53,69 @@ def test_loss_and_gradients(device, reduction, share, size, smoothing, ignored):
     ours = with_gradients(tm.linear_cross_entropy, size=size, **options)
     x = x.masked_fill((rest[-1] == ignored)[..., None], math.nan)
     assert_close(run(ours, device, x, *rest, syncs=size is None), expected)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(("share", "size"), [(0, None), (0.6, None), (0.6, 27)])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("weighs", [False, True])
+@pytest.mark.parametrize(("scale", "softcap"), [(1, None), (-0.3, None), (2, 1.5)])
+def test_class_weights_scale_and_soft_cap(
+    device, reduction, share, size, smoothing, weighs, scale, softcap
+):
+    options = {"reduction": reduction, "label_smoothing": smoothing, "size": size}
+    options |= {"scale": scale, "softcap": softcap}
+
+    def step(function, weights, *given):
+        return with_gradients(function, weight=weights if weighs else None, **options)(*given)
+
+    given = torch.rand(11).double().index_fill(0, torch.tensor(2), 0), *arguments(share=share)
+    found = run(
+        functools.partial(step, tm.linear_cross_entropy), device, *given, syncs=size is None
+    )
+    assert_close(found, run(functools.partial(step, stock), "cpu", *given))
+
+
+@pytest.mark.skipif(not hasattr(functional, "linear_cross_entropy"), reason="needs torch 2.14")
+@pytest.mark.parametrize("shape", [(), (9,)])
+def test_a_call_of_torchs_function_can_be_pointed_at_ours(shape):
+    x, matrix, bias, target = arguments(shape, share=0.8 if shape else 1)
+    options = {"linear_bias": bias, "weight": torch.rand(11).double(), "ignore_index": None}
+    options["options"] = torch.nn.LinearCrossEntropyOptions()
+    expected = functional.linear_cross_entropy(x, matrix, target, **options)
+    assert_close(tm.linear_cross_entropy(x, matrix, target, **options), expected)
+
+
+def test_the_loss_has_the_dtype_asked_for():
+    x, matrix, _, target = arguments()
+    x, matrix = x.bfloat16(), matrix.bfloat16()
+    loss = tm.linear_cross_entropy(x, matrix, target, dtype=torch.float32)
+    logits = functional.linear(x, matrix).double().flatten(0, 1)
+    assert_close(loss, functional.cross_entropy(logits, target.flatten()).float())
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_no_copy_of_the_weights_gradient_is_held(monkeypatch, softcap):
+    monkeypatch.setattr(chunks, "_CHUNK_LOGITS", 20_000)
+    x, matrix = (
+        torch.randn(100, 200, requires_grad=True),
+        torch.randn(1000, 200, requires_grad=True),
+    )
+
+    def step():
+        loss = tm.linear_cross_entropy(x, matrix, torch.arange(100), softcap=softcap)
+        return torch.autograd.grad(loss, (x, matrix))
+
+    assert matrix.nbytes < with_peak_bytes(step, "cpu")[1] < 1.5 * matrix.nbytes
+
+
+def test_a_batch_of_gradients():
+    x, matrix, _, target = arguments()
+    shares = torch.tensor([1.0, -2]).double()
+    losses = (f(x, matrix.requires_grad_(), target) for f in (tm.linear_cross_entropy, stock))
+    assert_close(
+        *(torch.autograd.grad(each, matrix, shares, is_grads_batched=True) for each in losses)
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (5,), (2, 1, 4)])
@@ -74,8 +140,8 @@ def test_backward_twice_and_for_some_arguments_only():
     x, weight, _, target = arguments()
     (expected,) = torch.autograd.grad(stock(x, weight.requires_grad_(), target), weight)
     loss = tm.linear_cross_entropy(x, weight, target)
-    for _ in range(2):
-        assert_close(torch.autograd.grad(loss, weight, retain_graph=True)[0], expected)
+    found = [torch.autograd.grad(loss * n, weight, retain_graph=True)[0] for n in (2, 3)]
+    assert_close(found, [expected * 2, expected * 3])
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(loss, weight, create_graph=True)
 
@@ -93,7 +159,7 @@ def test_it_compiles_once_as_one_graph(size, reduction):
 
 
 def test_it_holds_only_a_chunk_of_logits(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", 50_000)
+    monkeypatch.setattr(chunks, "_CHUNK_LOGITS", 50_000)
     x, weight = torch.randn(2000, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         tm.linear_cross_entropy(x, weight, torch.randint(500, (2000,))).backward()
@@ -110,6 +176,21 @@ def test_it_holds_only_a_chunk_of_logits(monkeypatch):
         ({"target": torch.tensor([0, -1])}, IndexError, "target -1 is out of bounds"),
         ({"target": torch.tensor([0])}, RuntimeError, r"target must have shape \[2\]"),
         ({"target": torch.ones(2)}, RuntimeError, "class indices"),
+        (
+            {"target": torch.ones(2, 4)},
+            RuntimeError,
+            "need torch.nn.functional.linear_cross_entropy",
+        ),
+        (
+            {"linear_weight": torch.ones(4, 2, 3)},
+            RuntimeError,
+            "needs torch.nn.functional.linear_cr",
+        ),
+        ({"weight": torch.ones(3)}, RuntimeError, r"weight must have shape \[4\]"),
+        ({"weight": torch.ones(4, requires_grad=True)}, RuntimeError, "no derivative for weight"),
+        ({"softcap": 0}, RuntimeError, "softcap must be positive"),
+        ({"scale": math.nan}, RuntimeError, "scale must be finite"),
+        ({"dtype": torch.int64}, RuntimeError, "dtype must be floating"),
         ({"linear_weight": torch.ones(4, 2)}, RuntimeError, r"must be \[..., H\] and"),
         ({"linear_bias": torch.ones(1)}, RuntimeError, r"linear_bias must have shape \[4\]"),
         ({"input": torch.ones(2, 3).double()}, RuntimeError, "one floating dtype"),

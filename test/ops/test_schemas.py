@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchmask
+from torchmask._ops.linear_rows import linear_rows
+from torchmask._ops.row_program import Program, Result, Step, Value
 
 RELEASED = (Path(__file__).parent / "schemas.txt").read_text().splitlines()
 SCHEMAS = {
@@ -47,6 +49,12 @@ def calls_in_catalogue():
     x, _, mask = inputs()
     with type("Noting", (TorchDispatchMode,), {"__torch_dispatch__": note})():
         torchmask.masked_amax(torchmask.masked_whiten(x.requires_grad_(), mask), mask).backward()
+        sums = Program(
+            [Step("method", "sum", [Value(0), -1], {}, x.dtype, False)],
+            [Result(1, 1, x.dtype, False, False)],
+        )
+        for size in (None, 4):
+            linear_rows([x[0].detach(), x[1].detach(), None], mask[0, :, 0], [], [], sums, size)
     return found
 
 
@@ -78,8 +86,11 @@ def test_opcheck(device, name):
     args, options = sample_call(name, "cpu" if name == "_ties.default" else device)  # its only one
     writes = SCHEMAS[name].is_mutable  # opcheck hands an operator leaves, which cannot be written
     for arg in args[1:] if writes else args:
-        if torch.is_tensor(arg) and arg.is_floating_point():
-            arg.requires_grad_(name != "_statistic_backward.default")
+        has_derivative = name != "_statistic_backward.default"
+        if has_derivative and torch.is_tensor(arg) and arg.is_floating_point():
+            arg.requires_grad_()
+    if "shaped" in name and args[9] is not None:
+        args[9].requires_grad_(False)  # the weights of the classes
     assert set(torch.library.opcheck(overload(name), args, options).values()) == {"SUCCESS"}
 
 
@@ -99,7 +110,8 @@ def test_only_sizes_that_depend_on_data_are_tagged():
     }
     dynamic.add("_pack_dynamic_indexed.default")
     assert tagged(torch.Tag.dynamic_output_shape) == dynamic
-    assert tagged(torch.Tag.cudagraph_unsafe) == {*dynamic, "_linear_cross_entropy.counted"}
+    counting = {name for name in OPERATORS if name.endswith("counted")}
+    assert len(counting) == 3 and tagged(torch.Tag.cudagraph_unsafe) == dynamic | counting
 
 
 def test_fake_results_whose_size_depends_on_data():

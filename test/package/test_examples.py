@@ -48,7 +48,9 @@ def test_varlen_attention(device, example):
     for mask in masks:
         args = parameter(3, 8, 8), mask.long(), parameter(24, 8), 2
         expected = results_and_gradients(module.stock_attention, "cpu", args, syncs=True)
-        assert_close(results_and_gradients(module.attention, device, args, syncs=True), expected)
+        for given in (args, (*args, 24)):
+            found = results_and_gradients(module.attention, device, given, syncs=True)
+            assert_close(found, expected)
 
 
 def test_ppo_step(device, example):
@@ -138,6 +140,22 @@ def test_train_depth(example, capsys):
 def test_an_example_runs(example, capsys, name, line):
     example(name).main()
     assert line in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_finetune_on_a_model_in_a_folder(example, capsys, tmp_path):
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    letters = {chr(code): code for code in range(128)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    sizes = {"vocab_size": 600, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    with torch.profiler.profile() as profile:
+        example("finetune").main([str(tmp_path), "--steps", "3"])
+    assert "torchmask::_linear_rows" in {each.name for each in profile.events()}
+    steps = [line.split() for line in capsys.readouterr().out.splitlines()[2:5]]
+    ours, stock = ([float(each[column]) for each in steps] for column in (1, 4))
+    assert ours == pytest.approx(stock, abs=2e-4) and ours[-1] < ours[0]
 
 
 def test_the_demo(example, capsys, tmp_path):

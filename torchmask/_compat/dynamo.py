@@ -44,6 +44,10 @@ def example_of(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
 
 
+def set_example(node: Node, example: Any) -> None:
+    node.meta["example_value"] = example
+
+
 def is_known_to_hold(condition: Any) -> bool:
     """For an argument of a node of the joint graph."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true

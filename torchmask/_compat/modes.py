@@ -1,6 +1,7 @@
 """The state of a thread that `torch.no_grad` and `torch.autocast` change."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,3 +51,20 @@ def switching(before: Modes, after: Modes) -> Callable[[], None]:
 def keeping_version(tensor: torch.Tensor) -> Any:
     """For a write that autograd is not told of in eager code, such as a batch norm's."""
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+@contextlib.contextmanager
+def recording_inside_an_operator() -> Iterator[None]:
+    """Lets a kernel use autograd on tensors of its own, unseen by whatever watches its caller's.
+
+    The dispatcher turns autograd off below its own key, and `enable_grad` does not turn it on.
+    """
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        excluded(keys.AutogradFunctionality, False),
+        excluded(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        torch._dynamo.compiled_autograd._disable(),
+    ):
+        yield

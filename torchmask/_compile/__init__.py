@@ -18,6 +18,7 @@ from torchmask._compile.decisions import Decisions
 from torchmask._compile.notes import STATIC_REFUSAL, Entry
 from torchmask._compile.report import Report
 from torchmask._library import source_digest
+from torchmask._ops import linear_rows  # noqa: F401  (a cached graph may call its operator)
 
 _MISFIT = f"torchmask cannot steer the tracing of torch {torch.__version__}"
 
@@ -30,13 +31,14 @@ class Backend:
     static: bool = False
     capacity: int | float | None = None
     explains: bool = False
-    kind_of_capacity: type = field(init=False, default=type(None))  # since 1 == 1.0
+    head_capacity: int | float | None = None
+    kinds_of_capacity: tuple[type, ...] = field(init=False, default=())  # since 1 == 1.0
     decisions: Decisions = field(default_factory=Decisions, compare=False)
 
     __name__ = "torchmask"
 
     def __post_init__(self) -> None:
-        self.kind_of_capacity = type(self.capacity)
+        self.kinds_of_capacity = type(self.capacity), type(self.head_capacity)
         _patch_dynamo()
 
     @property
@@ -61,7 +63,7 @@ class Backend:
         inductor.forget_cuda_graphs()
 
     def __reduce__(self) -> Any:
-        return Backend, (self.then, self.static, self.capacity)
+        return Backend, (self.then, self.static, self.capacity, False, self.head_capacity)
 
 
 _is_patched = False
@@ -94,20 +96,27 @@ dynamo.name_backend("torchmask", "torchmask._compile:backend")
 inductor.add_to_cache_keys(source_digest)
 
 
-def _backend_for(options: dict[str, Any], static: bool, capacity: Any, explains: bool) -> Backend:
+def _check_capacity(name: str, capacity: Any, backend: Backend) -> None:
+    if capacity is None:
+        return
+    if isinstance(capacity, bool) or not isinstance(capacity, (int, float)):
+        raise TypeError(f"{name} must be an int or a float, but is {type(capacity).__name__}")
+    if not (capacity >= 1 if isinstance(capacity, int) else 0 < capacity <= 1):
+        raise ValueError(
+            f"{name} must be a positive int, or a share above 0 and up to 1, but is {capacity}"
+        )
+    if not backend.pads:
+        raise ValueError(f'{name} needs backend="inductor" or "aot_eager"')
+
+
+def _backend_for(
+    options: dict[str, Any], static: bool, capacity: Any, head_capacity: Any, explains: bool
+) -> Backend:
     then = options.pop("backend", None) or "inductor"
     then = "inductor" if then == "torchmask" else then
-    made = Backend(then, static, capacity, explains)
-    if isinstance(capacity, bool) or not isinstance(capacity, (int, float, type(None))):
-        raise TypeError(f"capacity must be an int or a float, but is {type(capacity).__name__}")
-    if capacity is not None and not (
-        capacity >= 1 if isinstance(capacity, int) else 0 < capacity <= 1
-    ):
-        raise ValueError(
-            f"capacity must be a positive int, or a share above 0 and up to 1, but is {capacity}"
-        )
-    if capacity is not None and not made.pads:
-        raise ValueError('capacity needs backend="inductor" or "aot_eager"')
+    made = Backend(then, static, capacity, explains, head_capacity)
+    _check_capacity("capacity", capacity, made)
+    _check_capacity("head_capacity", head_capacity, made)
     if hooks.is_on(frames.FEATURE):
         dynamo.resolve_backend(then, options.get("mode"), options.get("options"))  # for its errors
     return made
@@ -118,6 +127,7 @@ def compile(
     *,
     static: bool = False,
     capacity: int | float | None = None,
+    head_capacity: int | float | None = None,
     **options: Any,
 ) -> Any:
     """`torch.compile`, with fixed shapes for `x[mask]` and whatever is computed from it.
@@ -125,12 +135,15 @@ def compile(
     By default that is done where it is proved equal and is cheap, and the rest behaves as under
     `torch.compile`. `static=True` gives one graph with no host sync whatever that costs, or raises
     RuntimeError; both sides of a branch on data then run. `capacity`, a number of rows or a share
-    of the mask's size, packs each selection into that many; a larger count is an error. The other
-    options are those of `torch.compile`.
+    of the mask's size, packs each selection into that many; a larger count is an error.
+    `head_capacity` is the same for the rows of a vocabulary head that are read. The other options
+    are those of `torch.compile`.
     """
     if fn_or_module is None:
-        return lambda decorated: compile(decorated, static=static, capacity=capacity, **options)
-    own = _backend_for(options, static, capacity, explains=False)
+        return functools.partial(
+            compile, static=static, capacity=capacity, head_capacity=head_capacity, **options
+        )
+    own = _backend_for(options, static, capacity, head_capacity, explains=False)
     if not hooks.is_on(frames.FEATURE):
         if static:
             raise RuntimeError(f"{STATIC_REFUSAL} {_MISFIT}")
@@ -145,13 +158,14 @@ def explain(
     *,
     static: bool = False,
     capacity: int | float | None = None,
+    head_capacity: int | float | None = None,
     **options: Any,
 ) -> Callable[..., Report]:
     """A function that runs `fn_or_module` once and reports what `compile` would make of it.
 
     Like dynamo's own `explain`, it calls `torch.compiler.reset()` before and after.
     """
-    own = _backend_for(options, static, capacity, explains=True)
+    own = _backend_for(options, static, capacity, head_capacity, explains=True)
     options["fullgraph"] = False
 
     def run(*args: Any, **kwargs: Any) -> Report:

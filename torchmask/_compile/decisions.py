@@ -15,6 +15,7 @@ class Verdict(Enum):
     FIXED = "it has a fixed shape"
     REFUSED = "it is left to torch.compile from now on"
     UNCHECKED = "it is another library's operator, which may sync unseen"
+    HINT = "it has a fixed shape, but does more work than it need"
     REMAINS = "it breaks the graph or needs the host, and torchmask had no choice"
 
 
@@ -47,8 +48,9 @@ class Decisions:
 
     def report(self) -> Report:
         remaining = self._first_for_each_line(Verdict.REFUSED, Verdict.REMAINS)
-        fixed, unchecked = map(self._first_for_each_line, (Verdict.FIXED, Verdict.UNCHECKED))
-        return Report(not remaining, fixed, remaining, unchecked)
+        kinds = Verdict.FIXED, Verdict.UNCHECKED, Verdict.HINT
+        fixed, unchecked, hints = map(self._first_for_each_line, kinds)
+        return Report(not remaining, fixed, remaining, unchecked, hints)
 
     def _first_for_each_line(self, *verdicts: Verdict) -> list[Entry]:
         first: dict[tuple[str, int], Entry] = {}

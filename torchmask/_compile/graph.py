@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from types import BuiltinFunctionType
 from typing import Any
@@ -180,7 +180,7 @@ def is_in_place_operator(node: Node) -> bool:
     return writes and getattr(operator, name, None) is node.target
 
 
-def _may_write(node: Node) -> list[Any]:
+def may_write(node: Node) -> list[Any]:
     """The arguments that a call could change."""
     name = getattr(node.target, "__name__", str(node.target))
     if getattr(operator, name, None) is node.target:
@@ -194,7 +194,12 @@ def _may_write(node: Node) -> list[Any]:
     return node.all_input_nodes if writes else []
 
 
-def unchanged_between(first: Node, last: Node, watched: Iterable[Node]) -> bool:
+def unchanged_between(
+    first: Node,
+    last: Node,
+    watched: Iterable[Node],
+    is_harmless: Callable[[Node], bool] = lambda node: False,
+) -> bool:
     """Whether `last` sees the same tensors, grad mode and autocast mode that `first` did."""
     tensors = [value for value in map(example_of, watched) if isinstance(value, Tensor)]
 
@@ -212,9 +217,13 @@ def unchanged_between(first: Node, last: Node, watched: Iterable[Node]) -> bool:
 
     node = first.next
     while node is not last:
-        if node.op.startswith("call") and node.target is not dynamo.SIZE_ASSERT:
+        if (
+            node.op.startswith("call")
+            and node.target is not dynamo.SIZE_ASSERT
+            and not is_harmless(node)
+        ):
             is_effect = example_of(node) is None and node.target is not operator.setitem
-            if is_effect or any(may_alias(example_of(each)) for each in _may_write(node)):
+            if is_effect or any(may_alias(example_of(each)) for each in may_write(node)):
                 return False
         node = node.next
     return True

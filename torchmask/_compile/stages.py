@@ -14,7 +14,7 @@ from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
 from torchmask._compile.gradients import gate_gradients
 from torchmask._compile.graph import counts_of, is_foreign, masks_in, side_of, site_of
-from torchmask._compile.head import rewrite_heads
+from torchmask._compile.head import Heads
 from torchmask._compile.implicit_checks import add_implicit_checks
 from torchmask._compile.notes import USE_WHERE, Entry, Failure, Refusal, entry_at
 from torchmask._compile.overlap import WrittenInputs
@@ -105,13 +105,14 @@ def _screen_branches(trace: Trace, module: GraphModule) -> bool:
 
 def _rewrite_early(trace: Trace, module: GraphModule) -> None:
     backend = trace.backend
-    has_capacity = backend.capacity is not None
-    # The head has no double backward, and without a capacity it counts on the host.
-    rewrites_heads = backend.pads and (has_capacity or not backend.static)
+    heads = Heads(backend.static, backend.capacity, backend.head_capacity)
     for each in _graphs_in(module):
-        changed = rewrite_heads(each, backend.capacity) if rewrites_heads else []
-        changed += rewrite(each, backend.pads, keeps_selections=has_capacity)
+        if backend.pads:  # the other backends keep double backward, which a head has not
+            heads.rewrite(each)
+        changed = rewrite(each, backend.pads, keeps_selections=backend.capacity is not None)
         trace.fixed += [entry_at(node, reason) for node, reason in changed]
+    trace.fixed += heads.rewritten
+    trace.hints += heads.hints
 
 
 def _hazards_in(trace: Trace, nodes: list[Node]) -> list[Failure]:

@@ -54,6 +54,7 @@ class Trace:
         self.visible_to_python: list[Failure] = []
         self.fixed: list[Entry] = []
         self.unchecked: list[Entry] = []
+        self.hints: list[Entry] = []
         self._remaining: list[Entry] = []
         self._failures: list[Failure] = []
         self._unfinished_operands: Any = None  # of a node that has failed
@@ -83,6 +84,7 @@ class Trace:
             self.decisions.note(Verdict.FIXED, self.branches.entries())
         self.decisions.note(Verdict.FIXED, self.fixed)
         self.decisions.note(Verdict.UNCHECKED, self.unchecked)
+        self.decisions.note(Verdict.HINT, self.hints)
         self.decisions.note(Verdict.REMAINS, self._remaining)
         if ending := self.frame.graph_break():
             self._note_break(*ending)

@@ -6,20 +6,30 @@ are summed, it also makes their gradients while it has the logits, and backward 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
+from torchmask._compat.transforms import is_plain_tensor
 from torchmask._library import ops
 from torchmask._ops.arguments import as_fx_call
+from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
-_CHUNK_LOGITS = 1 << 24
-_LEAST_CHUNK_ROWS = 128  # fewer would not pay for reading the weight again
+_ONE_DEVICE = "expected all tensors on the same device"
+_NAMESAKE = "torch.nn.functional.linear_cross_entropy"
+
+
+class Shaping(NamedTuple):
+    """What the overloads `shaped_*` take beyond the others."""
+
+    class_weights: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
 
 
 def _check_targets(targets: Tensor, classes: int) -> None:
@@ -32,16 +42,24 @@ def _check_targets(targets: Tensor, classes: int) -> None:
                 )
 
 
-def _losses(log_probabilities: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    chosen = -log_probabilities.gather(1, targets)[:, 0]
-    return chosen * (1 - smoothing) - log_probabilities.mean(1) * smoothing if smoothing else chosen
+def _shares_of_classes(
+    scores: Tensor, targets: Tensor, smoothing: float, class_weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What a row's loss counts of its target's score, and of each class's."""
+    weights = scores.new_ones(scores.shape[1]) if class_weights is None else class_weights
+    weights = weights.to(scores.dtype)
+    return weights.gather(0, targets[:, 0]) * (1 - smoothing), weights * (smoothing / len(weights))
 
 
-def _logit_gradient(log_probabilities: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    """Takes the place of its first argument."""
-    gradient = log_probabilities.exp_()
-    gradient.scatter_add_(1, targets, gradient.new_full(targets.shape, smoothing - 1))
-    return gradient.sub_(smoothing / gradient.shape[1]) if smoothing else gradient
+def _scores(logits: Tensor, shaping: Shaping) -> tuple[Tensor, Tensor | None]:
+    """The log-probabilities, and the tanh of a soft cap. One takes the place of `logits`."""
+    capped = None
+    if shaping.softcap is not None:
+        capped = logits.mul_(shaping.scale / shaping.softcap).tanh_()
+        logits = capped * shaping.softcap
+    elif shaping.scale != 1:
+        logits.mul_(shaping.scale)
+    return torch.log_softmax(logits, 1, out=logits), capped
 
 
 def _head(
@@ -54,9 +72,10 @@ def _head(
     smoothing: float,
     sums: bool,
     wanted: Sequence[int],
-    size: int | None = None,
+    *rest: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and the `wanted` gradients of input, weight and bias. `grad` weighs each row."""
+    shaping, size = options_in(rest)
     wide = torch.promote_types(input.dtype, torch.float32)
     kept = target != ignore_index
     shares = input.new_ones((), dtype=wide) if grad is None else grad.to(wide)
@@ -65,28 +84,27 @@ def _head(
     losses = torch.empty_like(shares)
     of_weight = weight.new_empty(weight.shape if wanted[1] else 0, dtype=wide)
     of_bias = weight.new_zeros(len(weight) if wanted[2] else 0, dtype=wide)
-    step = max(_CHUNK_LOGITS // max(len(weight), 1), _LEAST_CHUNK_ROWS)
+    copies = 1 + (shaping.softcap is not None)
     with torch.autocast(input.device.type, enabled=False):
-        for first in range(0, len(rows), step):
-            part = slice(first, first + step)
+        for part in chunks_of(len(rows), len(weight) * copies):
             chunk, labels = rows[part], targets[part, None]
-            scores = functional.linear(chunk, weight, bias).log_softmax(1, dtype=wide)
-            losses[part] = _losses(scores, labels, smoothing)
-            if not any(wanted):
-                continue
-            scores = _logit_gradient(scores, labels, smoothing)
-            if grad is not None or size is not None:  # a spare row has a share of 0
-                scores.mul_(shares[part, None])
-            if wanted[2]:
-                of_bias += scores.sum(0)
-            scores = scores.to(input.dtype)
-            if wanted[1] and input.dtype == wide:
-                of_weight.addmm_(scores.t(), chunk, beta=min(first, 1))
-            elif wanted[1]:
-                (of_weight.add_ if first else of_weight.copy_)(scores.t() @ chunk)
-            if wanted[0]:
-                torch.mm(scores, weight, out=chunk)
-            del scores  # before the next chunk's are made
+            scores, capped = _scores(functional.linear(chunk, weight, bias).to(wide), shaping)
+            own, each = _shares_of_classes(scores, labels, smoothing, shaping.class_weights)
+            losses[part] = -scores.gather(1, labels)[:, 0] * own
+            if smoothing:
+                losses[part] -= scores @ each
+            if any(wanted):
+                factor = shares[part] * shaping.scale  # a spare row has a share of 0
+                scores.exp_().mul_(((own + each.sum()) * factor)[:, None])
+                scores.scatter_add_(1, labels, (-own * factor)[:, None])
+                if smoothing:
+                    scores.addcmul_(factor[:, None], each, value=-1)
+                if capped is not None:
+                    torch.ops.aten.tanh_backward.grad_input(scores, capped, grad_input=scores)
+                add_layer_gradients(scores, chunk, of_weight, of_bias, part.start == 0)
+                if wanted[0]:
+                    torch.mm(scores.to(input.dtype), weight, out=chunk)
+            del scores, capped  # before the next chunk's are made
     losses = spread_rows(losses, kept)
     return (
         losses.sum() if sums else losses,
@@ -94,6 +112,13 @@ def _head(
         of_weight if len(rows) else of_weight.zero_(),
         of_bias,
     )
+
+
+def options_in(rest: Sequence[Any]) -> tuple[Shaping, Any]:
+    """From the arguments after `wanted`, of any overload. The second is the size, or None."""
+    is_shaped = len(rest) >= len(Shaping._fields)
+    shaping = Shaping(*rest[: len(Shaping._fields)]) if is_shaped else Shaping()
+    return shaping, rest[-1] if len(rest) % len(Shaping._fields) else None
 
 
 def _fake_head(input: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> Any:
@@ -107,18 +132,22 @@ def _fake_head(input: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: 
     )
 
 
-def _call(*arguments: Any) -> Any:
-    if arguments[-1] is None:
-        return ops._linear_cross_entropy.counted(*arguments[:-1])
-    return ops._linear_cross_entropy.sized(*arguments)
+def _call(arguments: Sequence[Any], shaping: Shaping, size: Any) -> Any:
+    head = ops._linear_cross_entropy
+    is_plain = shaping.class_weights is None and shaping.scale == 1 and shaping.softcap is None
+    if is_plain:
+        return head.counted(*arguments) if size is None else head.sized(*arguments, size)
+    if size is None:
+        return head.shaped_counted(*arguments, *shaping)
+    return head.shaped_sized(*arguments, *shaping, size)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.ignore_index, ctx.smoothing, ctx.sums, ctx.made = inputs[5:9]
-    ctx.size = inputs[9] if len(inputs) > 9 else None
+    (class_weights, ctx.scale, ctx.softcap), ctx.size = options_in(inputs[9:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.save_for_backward(*inputs[:4], class_weights, *output[1:])
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
@@ -126,24 +155,27 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
         return (None,) * len(ctx.needs_input_grad)
     if torch.is_grad_enabled():
         raise RuntimeError("linear_cross_entropy has no second derivative, so no create_graph=True")
-    *tensors, of_input, of_weight, of_bias = ctx.saved_tensors
+    *tensors, class_weights, of_input, of_weight, of_bias = ctx.saved_tensors
     needed = [int(each) for each in ctx.needs_input_grad[:3]]
-    if ctx.sums and all(made or not each for made, each in zip(ctx.made, needed, strict=True)):
-        gradients = [of_input * grad, of_weight * grad, of_bias * grad]
+    if not ctx.sums or any(each and not made for made, each in zip(ctx.made, needed, strict=True)):
+        arguments = *tensors, grad, ctx.ignore_index, ctx.smoothing, True, needed
+        gradients = _call(arguments, Shaping(class_weights, ctx.scale, ctx.softcap), ctx.size)[1:]
+    elif is_plain_tensor(grad) and is_plain_tensor(of_weight):
+        # In place, to spare a copy of the largest tensor. A second backward makes them again.
+        gradients = [each.data.mul_(grad) for each in (of_input, of_weight, of_bias)]
+        ctx.made = [0, 0, 0]
     else:
-        gradients = _call(*tensors, grad, ctx.ignore_index, ctx.smoothing, True, needed, ctx.size)[
-            1:
-        ]
+        gradients = [of_input * grad, of_weight * grad, of_bias * grad]
     kept = [each if need else None for each, need in zip(gradients, needed, strict=True)]
     return (*kept, *[None] * (len(ctx.needs_input_grad) - 3))
 
 
-def _define(overload: str, size: str, *tags: torch.Tag) -> None:
+def _define(overload: str, rest: str, *tags: torch.Tag) -> None:
     name = f"torchmask::_linear_cross_entropy.{overload}"
     torch.library.define(
         name,
         "(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? grad, int ignore_index,"
-        f" float smoothing, bool sums, int[] wanted{size}) -> (Tensor, Tensor, Tensor, Tensor)",
+        f" float smoothing, bool sums, int[] wanted{rest}) -> (Tensor, Tensor, Tensor, Tensor)",
         tags=(torch.Tag.pt2_compliant_tag, *tags),
     )
     torch.library.impl(name, ("cpu", "cuda"), _head)
@@ -151,11 +183,18 @@ def _define(overload: str, size: str, *tags: torch.Tag) -> None:
     torch.library.register_autograd(name, _backward, setup_context=_save)
 
 
+_SHAPING = ", Tensor? class_weights, float scale, float? softcap"
 _define("sized", ", SymInt size")
 _define("counted", "", torch.Tag.cudagraph_unsafe)
+_define("shaped_sized", f"{_SHAPING}, SymInt size")
+_define("shaped_counted", _SHAPING, torch.Tag.cudagraph_unsafe)
 
 
 def _complaint(input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> str | None:
+    if weight.dim() > 2:
+        return f"a linear_weight of more than two dimensions needs {_NAMESAKE}"
+    if target.is_floating_point():
+        return f"target must hold class indices as int64; probabilities need {_NAMESAKE}"
     if weight.dim() != 2 or input.dim() == 0 or input.shape[-1] != weight.shape[1]:
         shapes = f"input {list(input.shape)} and linear_weight {list(weight.shape)}"
         return f"{shapes} must be [..., H] and [classes, H]"
@@ -171,7 +210,7 @@ def _complaint(input: Tensor, weight: Tensor, bias: Tensor | None, target: Tenso
             f"input, weight and bias need one floating dtype, but have {[x.dtype for x in reals]}"
         )
     if any(each.device != target.device for each in reals):
-        return "expected all tensors on the same device"
+        return _ONE_DEVICE
     return None
 
 
@@ -180,41 +219,80 @@ def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.to(dtype) if lowers else tensor
 
 
+def _complaint_of_shaping(shaping: Shaping, weight: Tensor) -> str | None:
+    class_weights, scale, softcap = shaping
+    if not -math.inf < scale < math.inf:
+        return f"scale must be finite, but is {scale}"
+    if softcap is not None and not 0 < softcap < math.inf:
+        return f"softcap must be positive and finite, but is {softcap}"
+    if class_weights is None:
+        return None
+    if class_weights.shape != weight.shape[:1] or not class_weights.is_floating_point():
+        found = f"{list(class_weights.shape)} and {class_weights.dtype}"
+        return f"weight must have shape [{weight.shape[0]}] and a floating dtype, but has {found}"
+    if class_weights.requires_grad and torch.is_grad_enabled():
+        return "there is no derivative for weight, so it must not require a gradient"
+    return None if class_weights.device == weight.device else _ONE_DEVICE
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
     reduction: str = "mean",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0,
     size: int | None = None,
+    scale: float = 1,
+    softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    options: Any = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, for `input` of [..., H].
 
     It computes no logits for ignored rows, and holds only a chunk of the others' at a time. With
-    `size`, the most rows that have a target, it does not wait for the device.
+    `size`, the most rows that have a target, it does not wait for the device. The logits are
+    multiplied by `scale`, and then become `softcap * tanh(logits / softcap)`.
+    `dtype` is the loss's. `options`, which torch's function of this name takes, is ignored.
     """
     if isinstance(input, Proxy):
-        options = {"linear_bias": linear_bias, "reduction": reduction, "ignore_index": ignore_index}
+        named = {"linear_bias": linear_bias, "weight": weight, "reduction": reduction}
+        shaped = {"size": size, "scale": scale, "softcap": softcap, "dtype": dtype}
         return as_fx_call(
             linear_cross_entropy,
             input,
             linear_weight,
             target,
+            ignore_index=ignore_index,
             label_smoothing=label_smoothing,
-            size=size,
-            **options,
+            **named,
+            **shaped,
         )
+    if dtype is not None and not dtype.is_floating_point:
+        raise RuntimeError(f"linear_cross_entropy: dtype must be floating, but is {dtype}")
     tensors = [input, linear_weight, linear_bias]
     device = input.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)
     if autocasts:
         tensors = [_autocast(each, torch.get_autocast_dtype(device)) for each in tensors]
-    return head_loss(
-        tensors, target, reduction, ignore_index, label_smoothing, size, widens=autocasts
-    )
+    ignored = -100 if ignore_index is None else ignore_index
+    shaping = Shaping(weight, scale, softcap)
+    loss = head_loss(tensors, target, reduction, ignored, label_smoothing, size, shaping)
+    return loss.to(dtype or (loss if autocasts else input).dtype)
+
+
+def mean_loss(total: Tensor, target: Tensor, ignore_index: int, class_weights: Any) -> Tensor:
+    """As cross_entropy's: NaN with a gradient of zeros, where no target counts."""
+    kept = target != ignore_index
+    if class_weights is None:
+        count = ops.bool_sum.default(kept)
+    else:
+        each = class_weights.detach().to(total.dtype)[target.clamp(0, len(class_weights) - 1)]
+        count = ops.masked_sum.default(each, kept)
+    return torch.where(count != 0, total / torch.where(count != 0, count, 1), math.nan)
 
 
 def head_loss(
@@ -224,26 +302,24 @@ def head_loss(
     ignore_index: int,
     smoothing: float,
     size: int | None,
-    widens: bool,
+    shaping: Shaping,
 ) -> Tensor:
-    """Takes input, weight and bias as they are. With `widens`, a half type gives float32."""
+    """Takes input, weight and bias as they are. A half type gives float32."""
     input, weight, bias = tensors
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(
             f'linear_cross_entropy: reduction must be "mean", "sum" or "none", but is {reduction!r}'
         )
-    complaint = _complaint(input, weight, bias, target)
+    complaint = _complaint(input, weight, bias, target) or _complaint_of_shaping(shaping, weight)
     if not 0 <= smoothing <= 1:
         complaint = f"label_smoothing must be between 0 and 1, but is {smoothing}"
     if complaint:
         raise RuntimeError(f"linear_cross_entropy: {complaint}")
     target, sums = target.long(), reduction != "none"
-    # float16 gradients need the loss scale first, and an exported program may never want any.
-    early = sums and torch.is_grad_enabled() and input.dtype != torch.float16
-    early = early and not torch.compiler.is_exporting()
+    early = sums and may_differentiate_early(input)
     wanted = [int(early and each is not None and each.requires_grad) for each in tensors]
-    loss = _call(input, weight, bias, target, None, ignore_index, smoothing, sums, wanted, size)[0]
+    arguments = input, weight, bias, target, None, ignore_index, smoothing, sums, wanted
+    loss = _call(arguments, shaping, size)[0]
     if reduction == "mean":
-        count = ops.bool_sum.default(target != ignore_index)
-        loss = torch.where(count > 0, loss / count.clamp(min=1), math.nan)
-    return loss if widens else loss.to(input.dtype)
+        return mean_loss(loss, target, ignore_index, shaping.class_weights)
+    return loss

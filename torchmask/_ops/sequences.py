@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
+from torchmask._compat import dynamo
 from torchmask._library import ops
 from torchmask._ops.arguments import as_fx_call
 from torchmask._ops.blend import masked_fill
@@ -16,7 +17,7 @@ from torchmask._types import Check, Number
 
 class Unpadded(NamedTuple):
     rows: Tensor
-    cu_seqlens: Tensor  # int32 of [B + 1]: where each sequence starts, and where the last one ends
+    cu_seqlens: Tensor  # int32: where each sequence starts, and where the last one ends
     position_ids: Tensor  # int64: each row's rank in its sequence, and 0 for a spare row
 
 
@@ -29,22 +30,69 @@ def _token_mask(name: str, mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask != 0
 
 
+def _ranks_in_documents(numbers: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's rank in its run of one number, and whether it is the last of that run."""
+    changes = numbers[:, 1:] != numbers[:, :-1]
+    edge = mask.new_ones(mask[:, :1].shape)
+    columns = torch.arange(mask.shape[1], device=mask.device)
+    starts = torch.where(torch.cat([edge, changes], 1), columns, 0).cummax(1).values
+    return columns - starts, ops.bool_mul.default(mask, torch.cat([changes, edge], 1))
+
+
+def _ends_of_documents(mask: Tensor, is_last: Tensor, documents: int, check: Check) -> Tensor:
+    so_far = ops.where.Scalar(mask, 1, 0).flatten().cumsum(0)
+    ends, count = pack(so_far, is_last.flatten(), documents, check="none")
+    if check != "none":
+        message = "unpad: mask holds more documents than `documents` allows"
+        dynamo.assert_on_device(count <= documents, message)
+    return ends.cummax(0).values  # a spare one repeats the last
+
+
+def _covering(bounds: Tensor, size: int, length: int) -> Tensor:
+    """With sequences of at most `length` for the spare rows."""
+    if length == 0 < size:
+        raise RuntimeError("unpad: cover cannot put spare rows into sequences of length 0")
+    spare = (size + length - 1) // max(length, 1)
+    steps = torch.arange(1, max(spare, 0) + 1, device=bounds.device) * length
+    return torch.cat([bounds, (bounds[-1] + steps).clamp(max=size)])
+
+
 def unpad(
-    self: Tensor, mask: Tensor, size: int | None = None, *, check: Check = "at_most"
+    self: Tensor,
+    mask: Tensor,
+    size: int | None = None,
+    *,
+    check: Check = "at_most",
+    documents: int | None = None,
+    cover: bool = False,
 ) -> Unpadded:
     """The real tokens of a [B, T, ...] batch as `size` rows, with their bounds and positions.
 
     `size` and `check` are those of `pack`. Tokens that do not fit are left out of the bounds too.
+    With `documents`, the most that there are, each run of one number in `mask` is a sequence.
+    Attention kernels leave the rows past the last bound unwritten, so `cover` gives them bounds.
     """
     if isinstance(mask, Proxy):
-        return as_fx_call(unpad, self, mask, size, check=check)
-    mask = _token_mask("unpad", mask)
-    ranks = ops.where.Scalar(mask, 1, 0).cumsum(1) - 1
+        return as_fx_call(unpad, self, mask, size, check=check, documents=documents, cover=cover)
+    if cover and size is None:
+        raise ValueError("unpad: cover needs a size, since without one there are no spare rows")
+    if documents is not None and documents < 0:
+        raise ValueError(f"unpad: documents must not be negative, but is {documents}")
+    numbers, mask = mask, _token_mask("unpad", mask)
+    if documents is None:
+        ranks = ops.where.Scalar(mask, 1, 0).cumsum(1) - 1
+        ends = ops.bool_sum.default(mask, [1]).cumsum(0)
+    else:
+        canonical = ops.where.Scalar(mask, 1, 0) if numbers is mask else numbers
+        ranks, is_last = _ranks_in_documents(canonical, mask)
+        ends = _ends_of_documents(mask, is_last, documents, check)
     (rows, positions), _ = pack((self, ranks), mask, size, check=check)
-    ends = ops.bool_sum.default(mask, [1]).cumsum(0)
     if size is not None and check == "none":
         ends = ends.clamp(max=size)
-    return Unpadded(rows, functional.pad(ends.int(), (1, 0)), positions)
+    bounds = functional.pad(ends, (1, 0))
+    if cover and size is not None:
+        bounds = _covering(bounds, size, mask.shape[1])
+    return Unpadded(rows, bounds.int(), positions)
 
 
 def repad(rows: Tensor, mask: Tensor, *, fill: Number = 0) -> Tensor:

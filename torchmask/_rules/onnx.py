@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from torchmask._compat import onnx
 from torchmask._library import overloads
+from torchmask._ops.head import options_in
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -307,8 +308,13 @@ def _normalize(
 def _head(input: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> Any:
     """The loss alone: an exported program asks for no gradient."""
     _, ignore_index, smoothing, sums = rest[:4]
+    (class_weights, scale, softcap), _ = options_in(rest[5:])
     kept = target != ignore_index
-    scores = _wide(functional.linear(input, weight, bias)).log_softmax(-1)
+    logits = _wide(functional.linear(input, weight, bias))
+    logits = logits if scale == 1 else logits * scale
+    scores = (logits if softcap is None else (logits / softcap).tanh() * softcap).log_softmax(-1)
+    if class_weights is not None:
+        scores = scores * class_weights.to(scores.dtype)
     losses = -scores.gather(-1, torch.where(kept, target, 0)[..., None])[..., 0]
     if smoothing:
         losses = losses * (1 - smoothing) - scores.mean(-1) * smoothing

@@ -32,8 +32,8 @@ _FUSED = """
     logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not
     bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ convert_element_type _to_copy clone
     copy fill full full_like empty empty_like empty_strided empty_permuted zeros zeros_like ones
-    ones_like new_zeros new_ones new_full new_empty_strided scalar_tensor lift_fresh_copy arange iota
-    rev flip repeat constant_pad_nd slice_scatter select_scatter _unsafe_view bool_add bool_mul
+    ones_like new_zeros new_ones new_full new_empty_strided scalar_tensor lift_fresh_copy arange
+    iota rev flip repeat constant_pad_nd slice_scatter select_scatter _unsafe_view bool_add bool_mul
     bool_not _assert_async _assert_scalar _assert_tensor_metadata sym_size sym_numel sym_stride
 """
 _ALIKE = {

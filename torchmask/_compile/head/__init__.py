@@ -1,0 +1,175 @@
+"""Has a vocabulary head compute only the rows that are read, a chunk at a time.
+
+A head is a product with many columns, whose rows pass only through calls that treat each on its own
+(table.py, rows.py), until every reader ignores some (readers.py). The part that is as wide as the
+logits becomes one operator (plan.py). What follows it stays, and finds 0 in each unread row.
+"""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torchmask._compat import dynamo, symbols
+from torchmask._compat.dynamo import example_of
+from torchmask._compile.graph import rows_within, site_of, tag_with_site
+from torchmask._compile.head.operands import Given, Hoisting, after
+from torchmask._compile.head.plan import Obstacle, Plan
+from torchmask._compile.head.readers import Readers
+from torchmask._compile.head.rows import Cone, Layer, formulas, layer_of
+from torchmask._compile.head.table import Effect
+from torchmask._compile.notes import Entry, entry_at
+
+# Below these, a head is too cheap to gain: classes, and multiplications in the product.
+_LEAST_CLASSES, _LEAST_WORK = 256, 1 << 24
+_COMPUTES_ALL = "this head computes every row"
+_PASS_A_CAPACITY = "Pass head_capacity=, the most rows that are read, to compute only those."
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack")
+
+Capacity = int | float | None
+
+
+@dataclass
+class Heads:
+    """Rewrites the heads of some graphs, and keeps what `explain` says of them."""
+
+    static: bool
+    capacity: Capacity
+    head_capacity: Capacity
+    rewritten: list[Entry] = field(default_factory=list)
+    hints: list[Entry] = field(default_factory=list)
+
+    def rewrite(self, module: GraphModule) -> None:
+        """The logits stay behind unread, and the next stage drops them."""
+        for node in list(module.graph.nodes):
+            layer = layer_of(node)
+            if layer and symbols.hint(example_of(node).shape[-1]) >= _LEAST_CLASSES:
+                self._consider(Cone(node), layer)
+
+    def _consider(self, cone: Cone, layer: Layer) -> None:
+        hoisting, product = Hoisting(cone), cone.product
+        readers = Readers(cone, hoisting, trusts_products=self.head_capacity is not None)
+        has_loss = any(each.effect is Effect.LOSS for each in cone.calls.values())
+        if not (has_loss or readers.ignores_any or any(x.selection for x in cone.rows.values())):
+            return
+        try:
+            plan = Plan(cone, layer, hoisting, readers)
+        except Obstacle as obstacle:
+            self._explain(obstacle, cone, layer, hoisting)
+            return
+        capacity = self.head_capacity
+        if capacity is None and plan.is_known_since_0_2:
+            capacity = self.capacity
+        if capacity is None and (self.static or not example_of(product).is_cpu):
+            reason = f"{_COMPUTES_ALL}, since counting those that are read needs the host"
+            self.hints.append(entry_at(product, reason, _PASS_A_CAPACITY))
+        elif _is_large(product, layer, capacity) and _replace(plan, hoisting, capacity):
+            for user, value, mask in readers.products:
+                _guard(user, value, mask)
+            self.rewritten.append(
+                entry_at(plan.results[0], "the head skips the rows that are not read")
+            )
+
+    def _explain(self, obstacle: Obstacle, cone: Cone, layer: Layer, hoisting: Hoisting) -> None:
+        place = cone.product if obstacle.node.op == "output" else obstacle.node
+        try:
+            Plan(cone, layer, hoisting, Readers(cone, hoisting, trusts_products=True))
+        except Obstacle:
+            self.hints.append(entry_at(place, f"{_COMPUTES_ALL}: {obstacle.reason}"))
+        else:
+            reason = f"{_COMPUTES_ALL}, since a NaN survives a product with a mask of 0"
+            self.hints.append(entry_at(place, reason, _PASS_A_CAPACITY))
+
+
+def _is_large(product: Node, layer: Layer, capacity: Capacity) -> bool:
+    """A capacity is meant for a vocabulary, and not for a small classifier in the same code."""
+    logits = example_of(product)
+    work = logits.numel() * example_of(layer.input).shape[-1]
+    return symbols.holds_from_now_on(logits.shape[-1] >= _LEAST_CLASSES) and (
+        capacity is not None or symbols.holds_from_now_on(work >= _LEAST_WORK)
+    )
+
+
+def _replace(plan: Plan, hoisting: Hoisting, capacity: Capacity) -> bool:
+    cone, graph = plan.cone, plan.cone.product.graph
+    inputs = ((example_of(each), each) for each in graph.find_nodes(op="placeholder"))
+    known = {symbols.expression(x): node for x, node in inputs if isinstance(x, torch.SymInt)}
+    wanted = set().union(*(each.free_symbols for each in plan.sizes()))
+    if not wanted <= known.keys():
+        return False
+    sizes = {each: known[each] for each in sorted(wanted, key=str)}
+    nodes = list(dict.fromkeys([*plan.nodes(), *sizes.values()]))
+    call = plan.as_call(lambda rows: None if capacity is None else rows_within(capacity, rows))
+    shapes = [
+        None if cone.rows[x].selection else formulas(example_of(x).shape) for x in plan.results
+    ]
+    moves = [cone.rows[each].moves or () for each in plan.results]
+    dtypes = [example_of(each).dtype for each in plan.results]
+
+    def skip_unread_rows(*values: Any) -> list[Tensor]:
+        given, results = Given(nodes, sizes, values), []
+        for made, own, shape, dtype in zip(call(given), moves, shapes, dtypes, strict=True):
+            made = (after(own, made, given) if made.dim() else made).to(dtype)
+            results.append(made if shape is None else made.reshape(given.shape(shape)))
+        return results
+
+    hoisting.hoist(nodes)
+    with graph.inserting_before(cone.product):
+        head = graph.call_function(skip_unread_rows, tuple(nodes))
+    head.meta = _inherited(cone.product)
+    for index, node in enumerate(plan.results):
+        _hand_over(cone, node, head, index)
+    for node, move in cone.moves.items():
+        if isinstance(move.index, Node):
+            _select_nothing(node, move.index, sizes)
+    return True
+
+
+def _hand_over(cone: Cone, node: Node, head: Node, index: int) -> None:
+    mask = None if cone.is_total(node) else cone.rows[node].selection
+    node.op, node.kwargs = "call_function", {}
+    if mask is None:
+        node.target, node.args = operator.getitem, (head, index)
+        return
+    selection = next(x for x, move in cone.moves.items() if move.index is mask)
+    shape = [-1 if symbols.counts_in(each) else int(each) for each in example_of(node).shape]
+    node.target, node.args = _selected, (head, index, mask, shape)
+    if site := site_of(selection):
+        tag_with_site(node, site)
+
+
+def _selected(results: list[Tensor], index: int, mask: Tensor, shape: list[int]) -> Tensor:
+    rows = results[index].reshape(*mask.shape, results[index].shape[1])[mask]
+    return rows.view([rows.shape[0] if each == -1 else each for each in shape])
+
+
+def _select_nothing(node: Node, mask: Node, sizes: dict[Any, Node]) -> None:
+    """A selection of logits stays for its count, and for tracing the dead code after it."""
+    classes, dtype = formulas(example_of(node).shape[1:]), example_of(node).dtype
+
+    def count_rows(mask: Tensor, *values: Any) -> Tensor:
+        width = Given(list(sizes.values()), sizes, values).shape(classes)
+        return mask.new_zeros((*mask.shape, 1), dtype=dtype)[mask].expand(-1, *width)
+
+    node.target, node.args = count_rows, (mask, *sizes.values())
+
+
+def _guard(product: Node, value: Node, mask: Node) -> None:
+    """What stands in a row that was skipped may have become NaN on the way."""
+    if value not in product.all_input_nodes or not example_of(value).is_floating_point():
+        return
+    with product.graph.inserting_before(product):
+        is_read = product.graph.call_function(operator.ne, (mask, 0))
+        guarded = product.graph.call_function(torch.where, (is_read, value, 0.0))
+    for node, example in (is_read, example_of(mask) != 0), (guarded, example_of(value).clone()):
+        node.meta = _inherited(product)
+        dynamo.set_example(node, example)
+    product.replace_input_with(value, guarded)
+
+
+def _inherited(node: Node) -> dict[str, Any]:
+    return {key: each for key, each in node.meta.items() if key in _INHERITED}

@@ -1,0 +1,32 @@
+"""What the operators share that make a layer's logits a chunk of rows at a time."""
+
+import torch
+from torch import Tensor
+
+_CHUNK_LOGITS = 1 << 23
+_LEAST_CHUNK_ROWS = 128  # fewer would not pay for reading the weight again
+
+
+def chunks_of(rows: int, width: int) -> list[slice]:
+    """All of about one length. `width` is how many numbers are held for each row."""
+    most = max(_CHUNK_LOGITS // max(width, 1), _LEAST_CHUNK_ROWS)
+    count = -(-rows // most)
+    return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
+
+
+def may_differentiate_early(input: Tensor) -> bool:
+    """float16 gradients need the loss scale first, and an exported program may never want any."""
+    is_trained = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return is_trained and input.dtype != torch.float16
+
+
+def add_layer_gradients(
+    of_logits: Tensor, chunk: Tensor, of_weight: Tensor, of_bias: Tensor, is_first: bool
+) -> None:
+    """One that is not wanted is empty. `of_weight` need not be cleared before the first chunk."""
+    if of_bias.numel():
+        of_bias += of_logits.sum(0, dtype=of_bias.dtype)
+    if of_weight.numel() and chunk.dtype == of_weight.dtype:
+        of_weight.addmm_(of_logits.t(), chunk, beta=0 if is_first else 1)
+    elif of_weight.numel():
+        (of_weight.copy_ if is_first else of_weight.add_)(of_logits.to(chunk.dtype).t() @ chunk)

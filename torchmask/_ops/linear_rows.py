@@ -1,0 +1,204 @@
+"""A linear layer and any work on its rows, for the kept rows alone and a chunk at a time.
+
+The compiler makes these calls of a vocabulary head. One operator holds the loop, so that a graph
+has no count. Backward makes the logits again, unless the only result with a gradient is a sum: then
+forward makes the gradients while it has the logits, and backward only scales them.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchmask._compat import modes
+from torchmask._library import ops
+from torchmask._ops import row_program
+from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early
+from torchmask._ops.select import pack
+from torchmask._ops.sequences import spread_rows
+
+_LAYER = 3  # input, weight and bias come first among the tensors. A missing bias is empty.
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _blanks(
+    tensors: Sequence[Tensor], by_row: int, program: str, wanted: Sequence[int], rows: Any
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Room for the results and for the wanted gradients, with `rows` where they go by row."""
+    results = [
+        tensors[0].new_empty(
+            rows, each.width, dtype=_wide(each.dtype) if each.is_summed else each.dtype
+        )
+        for each in row_program.from_text(program).results
+    ]
+    gradients = [
+        each.new_empty(0, dtype=_wide(each.dtype))
+        if not is_wanted
+        else each.new_empty(rows, each.shape[1])
+        if _goes_by_row(index, by_row)
+        else each.new_empty(each.shape, dtype=_wide(each.dtype))
+        for index, (each, is_wanted) in enumerate(zip(tensors, wanted, strict=True))
+    ]
+    return results, gradients
+
+
+def _goes_by_row(index: int, by_row: int) -> bool:
+    return index == 0 or _LAYER <= index < _LAYER + by_row
+
+
+def _fake(tensors: list[Tensor], keep: Tensor, grads: Any, *rest: Any) -> list[Tensor]:
+    by_row, program, wanted = rest[:3]
+    results, gradients = _blanks(tensors, by_row, program, wanted, keep.shape[0])
+    return [*_summed(results, program), *gradients]
+
+
+def _summed(results: list[Tensor], program: str) -> list[Tensor]:
+    described = row_program.from_text(program).results
+    return [x.sum() if each.is_summed else x for x, each in zip(results, described, strict=True)]
+
+
+def _linear_rows(
+    tensors: list[Tensor],
+    keep: Tensor,
+    grads: list[Tensor],
+    by_row: int,
+    program: str,
+    wanted: Sequence[int],
+    size: int | None = None,
+) -> list[Tensor]:
+    """The results, with 0 in a row that is not kept, and then the `wanted` gradients.
+
+    After the layer's tensors come `by_row` matrices with a row for each of the input's, and then
+    those that all rows share. `grads` has one for each result that needs a gradient.
+    """
+    (input, weight, bias), parsed = tensors[:_LAYER], row_program.from_text(program)
+    positions, _ = pack(torch.arange(len(keep), device=keep.device), keep, size, fill=-1)
+    is_spare = (positions < 0)[:, None]
+    # A spare row repeats a real one, on which the program cannot fail.
+    positions = torch.where(positions < 0, positions[:1].clamp(min=0), positions)
+    results, gradients = _blanks(tensors, by_row, program, wanted, len(positions))
+    for index in range(2, len(tensors)):
+        if not _goes_by_row(index, by_row):
+            gradients[index].zero_()
+    differentiable = [i for i, each in enumerate(parsed.results) if each.needs_gradient]
+
+    def run_chunk(part: slice) -> None:
+        chunk, *operands = (
+            each[positions[part]] if _goes_by_row(index, by_row) else each.detach()
+            for index, each in enumerate(tensors)
+            if index not in (1, 2)
+        )
+        logits = functional.linear(chunk, weight, bias if bias.numel() else None)
+        places = [0] * any(wanted[:_LAYER]) + [i + 1 for i, x in enumerate(wanted[_LAYER:]) if x]
+        with modes.recording_inside_an_operator() if places else contextlib.nullcontext():
+            values = [logits, *operands]
+            leaves = [values[each].requires_grad_() for each in places]
+            del logits
+            made = row_program.run(parsed, values)
+            for result, each in zip(results, made, strict=True):
+                result[part] = each.detach()
+            if not places:
+                return
+            shares = [
+                (grad if grad.dim() == 0 else grad[positions[part]])
+                .to(made[i].dtype)
+                .expand_as(made[i])
+                .masked_fill(is_spare[part], 0)
+                for i, grad in zip(differentiable, grads, strict=True)
+            ]
+            pairs = [(made[i], x) for i, x in zip(differentiable, shares, strict=True)]
+            pairs = [each for each in pairs if each[0].requires_grad]
+            found = torch.autograd.grad(
+                [x for x, _ in pairs], leaves, [x for _, x in pairs], materialize_grads=True
+            )
+        for place, gradient in zip(places, found, strict=True):
+            if place == 0:
+                add_layer_gradients(gradient, chunk, gradients[1], gradients[2], part.start == 0)
+                if wanted[0]:
+                    torch.mm(gradient, weight, out=gradients[0][part])
+            elif place <= by_row:
+                gradients[_LAYER - 1 + place][part] = gradient
+            else:
+                gradients[_LAYER - 1 + place] += gradient
+
+    with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
+        for part in chunks_of(len(positions), len(weight)):
+            run_chunk(part)
+        for index, each in enumerate(gradients):
+            if wanted[index] and _goes_by_row(index, by_row):
+                gradients[index] = spread_rows(each, keep)
+            elif size is not None or not len(positions):  # the spare rows may then have been NaN
+                each.masked_fill_(~keep.any(), 0)
+        return [*_summed([spread_rows(each, keep) for each in results], program), *gradients]
+
+
+def _define(overload: str, size: str, *tags: torch.Tag) -> None:
+    name = f"torchmask::_linear_rows.{overload}"
+    torch.library.define(
+        name,
+        "(Tensor[] tensors, Tensor keep, Tensor[] grads, int by_row, str program, int[] wanted"
+        f"{size}) -> Tensor[]",
+        tags=(torch.Tag.pt2_compliant_tag, *tags),
+    )
+    torch.library.impl(name, ("cpu", "cuda"), _linear_rows)
+    torch.library.register_fake(name, _fake)
+
+
+_define("sized", ", SymInt size")
+_define("counted", "", torch.Tag.cudagraph_unsafe)
+
+
+def _call(*arguments: Any) -> list[Tensor]:
+    if arguments[-1] is None:
+        return ops._linear_rows.counted(*arguments[:-1])
+    return ops._linear_rows.sized(*arguments)
+
+
+class _LinearRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: Any, keep: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        by_row, program, size, ctx.is_early = ctx.options = options
+        described = row_program.from_text(program).results
+        wanted = [int(ctx.is_early and each) for each in ctx.needs_input_grad[2:]]
+        grads = [tensors[0].new_ones(())] if ctx.is_early else []
+        made = _call(list(tensors), keep, grads, by_row, program, wanted, size)
+        results, gradients = made[: len(described)], made[len(described) :]
+        ctx.save_for_backward(*(gradients if ctx.is_early else (keep, *tensors)))
+        pairs = zip(results, described, strict=True)
+        ctx.mark_non_differentiable(*(x for x, each in pairs if not each.needs_gradient))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        (by_row, program, size, _), wanted = ctx.options, list(map(int, ctx.needs_input_grad[2:]))
+        described = row_program.from_text(program).results
+        grads = [x for x, each in zip(given, described, strict=True) if each.needs_gradient]
+        if ctx.is_early:
+            gradients = [each * grads[0] for each in ctx.saved_tensors]
+        else:
+            keep, *tensors = ctx.saved_tensors
+            gradients = _call(tensors, keep, grads, by_row, program, wanted, size)[len(described) :]
+        return None, None, *(x if each else None for x, each in zip(gradients, wanted, strict=True))
+
+
+def linear_rows(
+    layer: Sequence[Any],
+    keep: Tensor,
+    by_row: Sequence[Tensor],
+    shared: Sequence[Tensor],
+    program: row_program.Program,
+    size: Any,
+) -> tuple[Tensor, ...]:
+    """`layer` is an input of [rows, H], a weight, and a bias or None. `size` is the most kept."""
+    input, weight, bias = layer
+    trained = [each for each in program.results if each.needs_gradient]
+    is_early = len(trained) == 1 and trained[0].is_summed and may_differentiate_early(input)
+    options = len(by_row), row_program.as_text(program), size, is_early
+    bias = weight.new_empty(0) if bias is None else bias
+    return _LinearRows.apply(options, keep, input, weight, bias, *by_row, *shared)
