@@ -33,7 +33,7 @@ test-cuda: build $(VENV)/test.installed
 	$(WORKERS) $(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
 
 # Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
-SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-branches sweep-tests
+SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-branches sweep-heads sweep-tests
 .PHONY: $(SWEEPS)
 sweep: $(SWEEPS)
 $(SWEEPS): build $(VENV)/test.installed
@@ -52,6 +52,9 @@ sweep-programs:
 
 sweep-branches:
 	$(PY) test/helpers/branching_programs.py --count 5000 $(SWEEP_ARGS)
+
+sweep-heads:
+	$(PY) test/helpers/head_programs.py --count 2000 $(SWEEP_ARGS)
 
 sweep-tests:
 	TORCHMASK_TEST_IN_FULL=1 $(PY) -m tools.phases test-cpu test-cuda

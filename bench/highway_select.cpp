@@ -18,7 +18,8 @@ template <class Tag> auto load_mask(Tag tag, const uint8_t *mask) {
   }
 }
 
-template <class Element> size_t compress(void *out, const void *in, const uint8_t *mask, size_t n, bool in_registers) {
+template <class Element>
+size_t compress(void *out, const void *in, const uint8_t *mask, size_t n, bool in_registers) {
   const hn::ScalableTag<Element> tag;
   auto *to = static_cast<Element *>(out);
   const auto *from = static_cast<const Element *>(in);

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -28,9 +29,7 @@ def _labels(*shape: int, classes: int, share: float) -> Tensor:
 
 
 def _stock_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(
-        functional.linear(hidden, weight).flatten(0, 1), labels.flatten()
-    )
+    return functional.cross_entropy(functional.linear(hidden, weight), labels)
 
 
 def _stock_filter(boxes: Tensor, scores: Tensor, labels: Tensor, capacity: int) -> list[Tensor]:
@@ -77,6 +76,13 @@ def _policy_step(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -
     return torch.where(mask, chosen + 0.01 * entropy, 0).sum() / mask.sum()
 
 
+def _in_small_chunks(step: Callable[[], Any]) -> Callable[[], Any]:
+    """With no more memory than torch's chunked form takes, to show what the rest buys."""
+    return mock.patch.multiple("torchmask._ops.chunks", _CHUNK_LOGITS=1 << 20, _LEAST_CHUNK_ROWS=1)(
+        step
+    )
+
+
 def heads() -> Iterator[Case]:
     layer = torch.randn(2048, 256), torch.randn(32000, 256) / 16
     for share in (0.15, 1):
@@ -86,9 +92,13 @@ def heads() -> Iterator[Case]:
         if hasattr(functional, "linear_cross_entropy"):  # from torch 2.14 on
             plain = functional.linear_cross_entropy
             chunked = partial(plain, options=torch.nn.LinearCrossEntropyOptions())
-            rivals = {STOCK: plain, CHUNKED: chunked}
+            rivals: dict[str, Any] = {STOCK: plain, CHUNKED: chunked}
             case.contenders = {OURS: case.contenders[OURS]}
             case.contenders |= {each: with_backward(own, *given) for each, own in rivals.items()}
+        case.contenders = {
+            **case.contenders,
+            "torchmask in chunks of 4 MB": _in_small_chunks(case.contenders[OURS]),
+        }
         yield case
     for share in (0.25, 1):
         torch.compiler.reset()

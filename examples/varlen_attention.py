@@ -18,7 +18,7 @@ def attend(qkv: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
 def attention(
     hidden: Tensor, mask: Tensor, weight: Tensor, heads: int, size: int | None = None
 ) -> Tensor:
-    """On a GPU, give a `size`, and hand `cu_seqlens` to a variable-length kernel in place of the loop.
+    """On a GPU, give a `size`, and hand `cu_seqlens` to a variable-length kernel, not to a loop.
 
     Such a kernel writes only the rows of its sequences. Without `cover`, the spare rows would keep
     whatever was in memory, and that would reach the gradient of `weight`.

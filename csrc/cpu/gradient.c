@@ -29,7 +29,7 @@ typedef struct {
 } buffers;
 TM_FITS_WORKSPACE(buffers);
 
-typedef enum { ADDS = 1, WRITES = 2 } steps;
+typedef enum { ADDS = 1, WRITES = 2, BOTH = ADDS | WRITES } steps;
 
 typedef struct {
   const tm_gradient_plan *plan;
@@ -176,8 +176,9 @@ static void walk(const job *work, buffers *room, const task *own, tm_group *grou
       int64_t length = tm_min(tm_min(most, end - at), reduced->size[0] - place.index[0]);
       length -= work->abreast > 1 && length > work->abreast ? length % work->abreast : 0;
       tm_tile tile = load_tile(work, room, own, &place, length);
-      if (step == ADDS && work->across && length == reduced->numel) {
-        memset(tile.ahead, 0, sizeof tile.ahead); // writing the tile before has fetched this one
+      if (step == ADDS && op == TM_LOG_SOFTMAX && work->across && length == reduced->numel) {
+        // The exponentials of the tile before have left time to fetch this one.
+        memset(tile.ahead, 0, sizeof tile.ahead);
       }
       if (step == WRITES) {
         write_tile(work, room, tile);
@@ -272,7 +273,8 @@ static void divide(job *work) {
   work->chunk = length;
   if (work->strips < FEW_STRIPS) {
     const int64_t least = tm_max(LEAST_CHUNK / work->strip, LEAST_CHUNK_DOWN);
-    work->chunk = tm_ceil_div(tm_ceil_div(length, MOST_TASKS / work->strips), least) * least;
+    work->chunk =
+        tm_ceil_div(tm_ceil_div(length, MOST_TASKS / tm_max(work->strips, 1)), least) * least;
   }
   work->chunks = tm_ceil_div(length, work->chunk);
 }
@@ -325,7 +327,7 @@ tm_status tm_cpu_gradient(tm_context *context, const tm_gradient_plan *plan) {
               .transposes = transposes,
               .columns = across ? &plan->reduced : &plan->kept,
               .rows = across ? &plan->kept : &plan->reduced,
-              .steps = ADDS | WRITES};
+              .steps = BOTH};
   find_direct_operands(&work);
   work.abreast = rows_abreast(&work);
   divide(&work);

@@ -60,6 +60,7 @@ static void load_term_lanes(const job *work, tm_term_lanes *lanes, int64_t offse
 static void number_rows(const job *work, tm_row_buffers *room) {
   const bool wide = work->type == TM_LANE_DOUBLE;
   const int64_t length = work->stretch;
+  TM_ASSUME(length > 0);
   const int64_t lanes = TM_VECTOR_BYTES / (wide ? 8 : 4);
   const int64_t needed = tm_ceil_div(tm_min(work->rows, lanes) * length, lanes) * lanes;
   for (int64_t row = 0; row * length < needed; row++) {

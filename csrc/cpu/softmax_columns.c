@@ -12,7 +12,7 @@ typedef struct {
 } buffers;
 TM_FITS_WORKSPACE(buffers);
 
-typedef enum { RAISES = 1, SHARES = 2, SCALES = 4 } steps;
+typedef enum { RAISES = 1, SHARES = 2, SCALES = 4, ALL = RAISES | SHARES | SCALES } steps;
 
 typedef struct {
   const tm_rescaling *plan;
@@ -93,7 +93,7 @@ tm_status tm_softmax_of_columns(tm_context *context, const tm_rescaling *plan) {
               .columns = tm_min(nest->size[0], STRIP_BYTES / width),
               .tiles = tm_ceil_div(nest->size[1], TM_BATCH_ROWS),
               .parts = 1,
-              .steps = RAISES | SHARES | SCALES};
+              .steps = ALL};
   work.pitch = tm_ceil_div(work.columns, lanes) * lanes;
   work.strips_in_row = tm_ceil_div(nest->size[0], work.columns);
   work.strips = work.strips_in_row * (nest->numel / (nest->size[0] * nest->size[1]));

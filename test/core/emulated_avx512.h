@@ -25,6 +25,8 @@
 #define _mm512_cvtepi32_epi16(vector) ((__m256i)CONVERT(vector, uint32_t, uint16_t))
 #define _mm512_cvtepi32_epi8(vector) ((__m128i)CONVERT(vector, uint32_t, uint8_t))
 #define _mm512_cvtepi32_ps(vector) ((__m512)CONVERT(vector, int32_t, float))
+#define _mm512_cvtps_pd(vector)                                                                    \
+  ((__m512d) __builtin_convertvector(vector, double __attribute__((vector_size(64)))))
 #define _mm512_cvtepu16_epi32(vector) ((__m512i)CONVERT(vector, uint16_t, uint32_t))
 #define _mm512_cvtepu8_epi32(vector) ((__m512i)CONVERT(vector, uint8_t, uint32_t))
 #define _mm_test_epi8_mask(a, b)                                                                   \
@@ -45,6 +47,8 @@ static inline int64_t emulated_sum(__m512i lanes) {
   return lanes[0] + lanes[1] + lanes[2] + lanes[3] + lanes[4] + lanes[5] + lanes[6] + lanes[7];
 }
 
+#undef _mm512_extractf32x8_ps
+#define _mm512_extractf32x8_ps(vector, which) ((emulated_floats){vector}.half[which])
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(vector, rounding)                                                          \
   _mm256_set_m128i(_mm256_cvtps_ph((emulated_floats){vector}.half[1], rounding),                   \

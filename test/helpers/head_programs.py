@@ -15,8 +15,8 @@ from torchmask._compile import head
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 6, 4, 260
 
-# The arguments: h of [BATCH, LENGTH, WIDTH], w and b of the layer, a learned number s, the labels t,
-# which are -100 where the mask m is clear, the same without that as u, and another mask k.
+# The arguments: h of [BATCH, LENGTH, WIDTH], w and b of the layer, a learned number s, tokens u,
+# labels t that are those with -100 where the mask m is clear, and another mask k.
 PRODUCTS = ["F.linear(h, w)", "F.linear(h, w, b)", "h @ w.T", "torch.einsum('btd,vd->btv', h, w)"]
 ON_LOGITS = [
     "z = z / 0.7", "z = torch.tanh(z / 3) * 3", "z = z + b", "z = z * s", "z = z + 1; z *= 0.5",
@@ -98,6 +98,7 @@ def check(seed, backend="aot_eager"):
     with (
         mock.patch("torchmask._compile.head._LEAST_WORK", 0),
         mock.patch("torchmask._ops.chunks._LEAST_CHUNK_ROWS", 4),
+        mock.patch("torchmask._ops.linear_rows._BLOCK_LOGITS", 3 * CLASSES),
         mock.patch("torchmask._ops.chunks._CHUNK_LOGITS", 0),
         mock.patch.object(head, "_replace", wraps=head._replace) as replace,
     ):

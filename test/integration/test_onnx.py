@@ -45,6 +45,13 @@ def test_every_operator():
         assert_agrees(program, [*ours, *HEADS], (x, y, mask))
 
 
+def test_unpad_of_documents():
+    def documents(x, y, m):
+        return tuple(tm.unpad(x, m[..., 0] * (1 + m[..., 1]), 14, documents=12, cover=True))
+
+    assert_agrees(exported([documents], inputs()), [documents], inputs())
+
+
 REDUCTIONS = [
     lambda x, y, m, name=name: getattr(tm, f"masked_{name}")(x, m, 0)
     for name in ("sum", "amax", "amin", "argmax", "argmin")

@@ -84,6 +84,8 @@ def _head(
     losses = torch.empty_like(shares)
     of_weight = weight.new_empty(weight.shape if wanted[1] else 0, dtype=wide)
     of_bias = weight.new_zeros(len(weight) if wanted[2] else 0, dtype=wide)
+    is_weighed = grad is not None or size is not None or shaping.class_weights is not None
+    has_factors_of_one = not is_weighed and shaping.scale == 1
     copies = 1 + (shaping.softcap is not None)
     with torch.autocast(input.device.type, enabled=False):
         for part in chunks_of(len(rows), len(weight) * copies):
@@ -95,7 +97,9 @@ def _head(
                 losses[part] -= scores @ each
             if any(wanted):
                 factor = shares[part] * shaping.scale  # a spare row has a share of 0
-                scores.exp_().mul_(((own + each.sum()) * factor)[:, None])
+                scores.exp_()
+                if not has_factors_of_one:
+                    scores.mul_(((own + each.sum()) * factor)[:, None])
                 scores.scatter_add_(1, labels, (-own * factor)[:, None])
                 if smoothing:
                     scores.addcmul_(factor[:, None], each, value=-1)

@@ -20,6 +20,7 @@ from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differenti
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
+_BLOCK_LOGITS = 1 << 20  # for each CPU thread
 _LAYER = 3  # input, weight and bias come first among the tensors. A missing bias is empty.
 
 
@@ -63,6 +64,74 @@ def _summed(results: list[Tensor], program: str) -> list[Tensor]:
     return [x.sum() if each.is_summed else x for x, each in zip(results, described, strict=True)]
 
 
+class _Run:
+    """One call of the operator, on the kept rows in their order."""
+
+    def __init__(
+        self, tensors: list[Tensor], keep: Tensor, grads: list[Tensor], *rest: Any
+    ) -> None:
+        self.by_row, program, self.wanted, size = rest
+        self.tensors, self.grads, self.program = tensors, grads, row_program.from_text(program)
+        positions, _ = pack(torch.arange(len(keep), device=keep.device), keep, size, fill=-1)
+        self.is_spare = (positions < 0)[:, None]
+        # A spare row repeats a real one, on which the program cannot fail.
+        self.positions = torch.where(positions < 0, positions[:1].clamp(min=0), positions)
+        self.results, self.gradients = _blanks(
+            tensors, self.by_row, program, self.wanted, len(positions)
+        )
+        for each in (self.gradients[2], *self.gradients[_LAYER + self.by_row :]):
+            each.zero_()
+
+    def do_chunk(self, part: slice) -> None:
+        input, weight, bias = self.tensors[:_LAYER]
+        chunk = input[self.positions[part]]
+        logits = functional.linear(chunk, weight, bias if bias.numel() else None)
+        step = len(logits)
+        if logits.is_cpu:  # this bounds the program's temporaries; a GPU wants few, large launches
+            step = max(_BLOCK_LOGITS * torch.get_num_threads() // len(weight), 1)
+        for first in range(0, len(logits), step):
+            block = logits[first : first + step]
+            self._do_block(slice(part.start + first, part.start + first + len(block)), block)
+        if any(self.wanted[:_LAYER]):
+            of_input, of_weight, of_bias = self.gradients[:_LAYER]
+            add_layer_gradients(logits, chunk, of_weight, of_bias, part.start == 0)
+            if self.wanted[0]:
+                torch.mm(logits, weight, out=of_input[part])
+
+    def _do_block(self, part: slice, logits: Tensor) -> None:
+        """Leaves their gradient in place of the logits."""
+        rows, operands = self.positions[part], self.tensors[_LAYER:]
+        values = [logits.detach(), *(each[rows] for each in operands[: self.by_row])]
+        values += [each.detach() for each in operands[self.by_row :]]
+        wanted = any(self.wanted[:_LAYER]), *self.wanted[_LAYER:]
+        places = [index for index, is_wanted in enumerate(wanted) if is_wanted]
+        with modes.recording_inside_an_operator() if places else contextlib.nullcontext():
+            leaves = [values[each].requires_grad_() for each in places]
+            made = row_program.run(self.program, values)
+            for result, each in zip(self.results, made, strict=True):
+                result[part] = each.detach()
+            found = self._gradients_of(made, leaves, part) if places else ()
+        for place, gradient in zip(places, found, strict=True):
+            if place == 0:
+                logits.copy_(gradient)
+            elif place <= self.by_row:
+                self.gradients[_LAYER - 1 + place][part] = gradient
+            else:
+                self.gradients[_LAYER - 1 + place] += gradient
+
+    def _gradients_of(self, made: list[Tensor], leaves: list[Tensor], part: slice) -> Any:
+        trained = (
+            x for x, each in zip(made, self.program.results, strict=True) if each.needs_gradient
+        )
+        results, shares = [], []
+        for result, grad in zip(trained, self.grads, strict=True):
+            if result.requires_grad:
+                share = (grad[self.positions[part]] if grad.dim() else grad).to(result.dtype)
+                results.append(result)
+                shares.append(share.expand_as(result).masked_fill(self.is_spare[part], 0))
+        return torch.autograd.grad(results, leaves, shares, materialize_grads=True)
+
+
 def _linear_rows(
     tensors: list[Tensor],
     keep: Tensor,
@@ -77,65 +146,18 @@ def _linear_rows(
     After the layer's tensors come `by_row` matrices with a row for each of the input's, and then
     those that all rows share. `grads` has one for each result that needs a gradient.
     """
-    (input, weight, bias), parsed = tensors[:_LAYER], row_program.from_text(program)
-    positions, _ = pack(torch.arange(len(keep), device=keep.device), keep, size, fill=-1)
-    is_spare = (positions < 0)[:, None]
-    # A spare row repeats a real one, on which the program cannot fail.
-    positions = torch.where(positions < 0, positions[:1].clamp(min=0), positions)
-    results, gradients = _blanks(tensors, by_row, program, wanted, len(positions))
-    for index in range(2, len(tensors)):
-        if not _goes_by_row(index, by_row):
-            gradients[index].zero_()
-    differentiable = [i for i, each in enumerate(parsed.results) if each.needs_gradient]
-
-    def run_chunk(part: slice) -> None:
-        chunk, *operands = (
-            each[positions[part]] if _goes_by_row(index, by_row) else each.detach()
-            for index, each in enumerate(tensors)
-            if index not in (1, 2)
-        )
-        logits = functional.linear(chunk, weight, bias if bias.numel() else None)
-        places = [0] * any(wanted[:_LAYER]) + [i + 1 for i, x in enumerate(wanted[_LAYER:]) if x]
-        with modes.recording_inside_an_operator() if places else contextlib.nullcontext():
-            values = [logits, *operands]
-            leaves = [values[each].requires_grad_() for each in places]
-            del logits
-            made = row_program.run(parsed, values)
-            for result, each in zip(results, made, strict=True):
-                result[part] = each.detach()
-            if not places:
-                return
-            shares = [
-                (grad if grad.dim() == 0 else grad[positions[part]])
-                .to(made[i].dtype)
-                .expand_as(made[i])
-                .masked_fill(is_spare[part], 0)
-                for i, grad in zip(differentiable, grads, strict=True)
-            ]
-            pairs = [(made[i], x) for i, x in zip(differentiable, shares, strict=True)]
-            pairs = [each for each in pairs if each[0].requires_grad]
-            found = torch.autograd.grad(
-                [x for x, _ in pairs], leaves, [x for _, x in pairs], materialize_grads=True
-            )
-        for place, gradient in zip(places, found, strict=True):
-            if place == 0:
-                add_layer_gradients(gradient, chunk, gradients[1], gradients[2], part.start == 0)
-                if wanted[0]:
-                    torch.mm(gradient, weight, out=gradients[0][part])
-            elif place <= by_row:
-                gradients[_LAYER - 1 + place][part] = gradient
-            else:
-                gradients[_LAYER - 1 + place] += gradient
-
-    with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
-        for part in chunks_of(len(positions), len(weight)):
-            run_chunk(part)
+    with torch.no_grad(), torch.autocast(keep.device.type, enabled=False):
+        run = _Run(tensors, keep, grads, by_row, program, wanted, size)
+        # Twice the usual chunk, since the program's passes leave the products less time to spare.
+        for part in chunks_of(len(run.positions), len(tensors[1]) // 2):
+            run.do_chunk(part)
+        gradients = run.gradients
         for index, each in enumerate(gradients):
             if wanted[index] and _goes_by_row(index, by_row):
                 gradients[index] = spread_rows(each, keep)
-            elif size is not None or not len(positions):  # the spare rows may then have been NaN
+            elif size is not None or not len(run.positions):  # they hold NaN, or nothing yet
                 each.masked_fill_(~keep.any(), 0)
-        return [*_summed([spread_rows(each, keep) for each in results], program), *gradients]
+        return [*_summed([spread_rows(each, keep) for each in run.results], program), *gradients]
 
 
 def _define(overload: str, size: str, *tags: torch.Tag) -> None:

@@ -11,7 +11,7 @@ from torchmask._compat import dynamo
 from torchmask._library import ops
 from torchmask._ops.arguments import as_fx_call
 from torchmask._ops.blend import masked_fill
-from torchmask._ops.select import pack, unpack
+from torchmask._ops.select import mask_indices, pack, unpack
 from torchmask._types import Check, Number
 
 
@@ -34,9 +34,11 @@ def _ranks_in_documents(numbers: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's rank in its run of one number, and whether it is the last of that run."""
     changes = numbers[:, 1:] != numbers[:, :-1]
     edge = mask.new_ones(mask[:, :1].shape)
-    columns = torch.arange(mask.shape[1], device=mask.device)
-    starts = torch.where(torch.cat([edge, changes], 1), columns, 0).cummax(1).values
-    return columns - starts, ops.bool_mul.default(mask, torch.cat([changes, edge], 1))
+    is_first, is_last = (torch.cat(each, 1) for each in ([edge, changes], [changes, edge]))
+    firsts, _ = mask_indices(is_first, is_first.numel())
+    runs = ops.where.Scalar(is_first, 1, 0).flatten().cumsum(0) - 1
+    ranks = torch.arange(mask.numel(), device=mask.device) - firsts[runs]
+    return ranks.view(mask.shape), ops.bool_mul.default(mask, is_last)
 
 
 def _ends_of_documents(mask: Tensor, is_last: Tensor, documents: int, check: Check) -> Tensor:
@@ -45,7 +47,9 @@ def _ends_of_documents(mask: Tensor, is_last: Tensor, documents: int, check: Che
     if check != "none":
         message = "unpad: mask holds more documents than `documents` allows"
         dynamo.assert_on_device(count <= documents, message)
-    return ends.cummax(0).values  # a spare one repeats the last
+    return torch.where(
+        ends > 0, ends, functional.pad(ends, (1, 0)).amax()
+    )  # a spare one repeats the last
 
 
 def _covering(bounds: Tensor, size: int, length: int) -> Tensor:

@@ -1,7 +1,7 @@
 // Template: the tm_gradient_kernels, for the formulas of gradients.h. In an inline function `op` is
 // a constant, and TM_VAR stands for TM_STD too.
 
-#define HALVES ((int)(sizeof(double) / sizeof(Number))) // vectors of doubles that a Vector fills
+#define HALVES (MANTISSA == 23 ? 2 : 1) // vectors of doubles that a Vector fills
 
 // Sums for each lane. Moments are taken in doubles, since the square of a float may overflow.
 typedef struct {

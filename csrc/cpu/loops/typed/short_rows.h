@@ -54,7 +54,7 @@ TM_INLINE Vector TYPED(spread)(Vector by_row, const tm_row_buffers *room, int64_
 TM_INLINE void TYPED(settle_rows)(tm_reduce_op op, Number *masses, int64_t rows,
                                   const tm_f64 *weights) {
   for (int64_t r = 0; op != TM_SOFTMAX && r < rows; r++) {
-    masses[r] = sizeof(Number) == 4 ? logf((float)masses[r]) : (Number)log(masses[r]);
+    masses[r] = sizeof(Number) == 4 ? logf((float)masses[r]) : (Number)log((double)masses[r]);
   }
   for (int64_t r = 0; op == TM_SOFTMAX && r < rows; r++) {
     masses[r] = (weights ? (Number)weights[r] : 1) / masses[r];
