@@ -191,12 +191,49 @@ def test_a_learned_temperature_gets_its_gradient():
     assert skips_rows(function, arguments(), 1e-3, backend="aot_eager")
 
 
-def test_a_gradient_that_a_skipped_row_could_spoil_needs_all_rows():
+@pytest.mark.parametrize(
+    "spoils",
+    [lambda p, b: p.log() * b[0], lambda p, b: (p + (b[0] - b[0].detach())).log()],
+    ids=["at once", "later"],
+)
+def test_a_skipped_row_spoils_no_other_gradient(spoils):
     def function(x, weight, bias, labels):
-        likelihood = linear(x, weight).softmax(-1)[..., 0]
-        return (likelihood.log() * bias[0]).where(labels >= 0, 0)
+        return spoils(linear(x, weight).softmax(-1)[..., 0], bias).where(labels >= 0, 0)
 
-    assert not skips_rows(function, arguments(), backend="aot_eager")
+    assert skips_rows(function, arguments(), 1e-3, backend="aot_eager")
+
+
+def mask_written_later(z, y):
+    m = y >= 0
+    scores = z.detach()[m]
+    m.logical_not_()
+    return flat(z, y) + (scores.softmax(-1)[:, 0] * torch.arange(len(scores))).sum()
+
+
+def targets_written(z, y):
+    targets = y[y >= 0]
+    targets.clamp_(max=5)
+    return cross_entropy(z[y >= 0], targets)
+
+
+def column_written(z, y):
+    scores = z[y >= 0]
+    scores[:, 0].zero_()
+    return cross_entropy(scores, y[y >= 0].clamp(max=1))
+
+
+def loss_written(z, y):
+    losses = flat(z, y, reduction="none")
+    losses[::2] = 1
+    return flat(z * losses.view(4, -1, 1).detach(), y)
+
+
+@pytest.mark.parametrize(
+    "loss_of", [mask_written_later, targets_written, column_written, loss_written]
+)
+def test_a_write_that_the_operator_would_not_see(loss_of):
+    options = {"backend": "aot_eager", "static": True, "head_capacity": 1.0}
+    assert not skips_rows(with_head(loss_of), arguments(), 1e-3, **options)
 
 
 def policy(x, weight, bias, labels):
@@ -222,6 +259,11 @@ def test_a_target_out_of_range_is_still_an_error(name):
     labels[0, 3] = -CLASSES if name == "a loss under a mask" else CLASSES  # that row is not read
     with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range for the classes)"):
         torchmask.compile(with_head(SKIPS[name]), backend="aot_eager")(*reals, labels)
+
+
+def test_a_fault_in_the_rewrite_costs_only_the_gain(monkeypatch):
+    monkeypatch.setattr("torchmask._compile.head.Cone", None)
+    assert not skips_rows(with_head(flat), arguments(), backend="aot_eager")
 
 
 def test_logits_are_bounded_by_the_chunk(monkeypatch):

@@ -46,6 +46,7 @@ ON_ROWS = [
     "({} * s)",
     "({} - h[..., 0])",
     "{}.detach()",
+    "({} + (s - s.detach())).square().log()",
 ]
 LOSS = "F.cross_entropy(z.flatten(0, 1), t.flatten(){})"
 READERS = [
@@ -58,6 +59,7 @@ READERS = [
     "torch.where(m, {}, 0.5)", "torch.where(k, s, {})", "{}.masked_fill(~m, 0)", "{}[m].sum()",
     "({} * m).sum(1)", "({} * k.double() * m.long())", "{}[:, 1:].where(m[:, :-1], 0)",
     "torchmask.masked_sum({}, m)", "{}.where(m[:, :1], 0)", "{}.flatten()[m.flatten()].sum()",
+    "F.cross_entropy((z[m] * s).tanh(), u[m], reduction='sum')", "(z[k] / 2).amax(-1).sum()",
     # These need all rows.
     "{}.mean()", "{}.cumsum(1).where(m, 0)", "z.argmax(-1)", "(z.argmax(-1) == 0).sum()",
     "({}[:, 1:] - z[:, :-1, 0]).where(m[:, 1:], 0)", "{}.softmax(1)[m].sum()",

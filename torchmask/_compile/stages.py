@@ -64,7 +64,9 @@ def _through_the_stages(
     recompute.save_across_selections(nodes)
     if trace.captured and trace.frame.graph_break():
         trace.retry_without(hazards.gradients_between_results(module))
+    trace.is_rewriting = True  # it stays so if that fails
     _rewrite_early(trace, module)
+    trace.is_rewriting = False
     if not (has_masks or trace.fixed):
         return compiler(module, inputs)
 

@@ -49,7 +49,7 @@ class Trace:
         self.is_frame_refused = self.decisions.is_refused(frame.site)
         self._site_of_rewrites = frame.site._replace(part=(frame.site.part, "rewrites"))
         self.may_rewrite = not self.decisions.is_refused(self._site_of_rewrites)
-        self.has_reached_backend = False
+        self.has_reached_backend = self.is_rewriting = False
         self.captured: dict[Node, Site] = {}
         self.visible_to_python: list[Failure] = []
         self.fixed: list[Entry] = []
@@ -211,7 +211,7 @@ class Trace:
             if failures or frames.is_graph_break(error) or symbols.is_guard_on_a_count(cause):
                 entries = dict.fromkeys(str(each.entry) for each in failures) or [str(of_dynamo)]
                 frames.refuse("\n".join([STATIC_REFUSAL, *entries]))
-        elif self.is_frame_refused and self.fixed:
+        elif self.is_frame_refused and (self.fixed or self.is_rewriting):
             self.decisions.refuse(self._site_of_rewrites, of_dynamo)
             self.frame.trace_again()
         elif self.is_frame_refused or not (self._own_sites() or self.has_reached_backend):

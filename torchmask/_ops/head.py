@@ -164,7 +164,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if not ctx.sums or any(each and not made for made, each in zip(ctx.made, needed, strict=True)):
         arguments = *tensors, grad, ctx.ignore_index, ctx.smoothing, True, needed
         gradients = _call(arguments, Shaping(class_weights, ctx.scale, ctx.softcap), ctx.size)[1:]
-    elif is_plain_tensor(grad) and is_plain_tensor(of_weight):
+    elif not torch.compiler.is_compiling() and all(map(is_plain_tensor, (grad, of_weight))):
         # In place, to spare a copy of the largest tensor. A second backward makes them again.
         gradients = [each.data.mul_(grad) for each in (of_input, of_weight, of_bias)]
         ctx.made = [0, 0, 0]

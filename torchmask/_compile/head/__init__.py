@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torchmask._compat import dynamo, symbols
+from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.graph import rows_within, site_of, tag_with_site
+from torchmask._compile.head.guards import gate_gradients, guard_product, inherited, shape_of_rows
 from torchmask._compile.head.operands import Given, Hoisting, after
 from torchmask._compile.head.plan import Obstacle, Plan
 from torchmask._compile.head.readers import Readers
@@ -28,7 +29,6 @@ _LEAST_CLASSES, _LEAST_WORK = 256, 1 << 24
 _COMPUTES_ALL = "this head computes every row"
 _PASS_A_CAPACITY = "Pass head_capacity=, the most rows that are read, to compute only those."
 
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack")
 
 Capacity = int | float | None
 
@@ -67,9 +67,7 @@ class Heads:
         if capacity is None and (self.static or not example_of(product).is_cpu):
             reason = f"{_COMPUTES_ALL}, since counting those that are read needs the host"
             self.hints.append(entry_at(product, reason, _PASS_A_CAPACITY))
-        elif _is_large(product, layer, capacity) and _replace(plan, hoisting, capacity):
-            for user, value, mask in readers.products:
-                _guard(user, value, mask)
+        elif _is_large(product, layer, capacity) and _replace(plan, readers, hoisting, capacity):
             self.rewritten.append(
                 entry_at(plan.results[0], "the head skips the rows that are not read")
             )
@@ -94,7 +92,7 @@ def _is_large(product: Node, layer: Layer, capacity: Capacity) -> bool:
     )
 
 
-def _replace(plan: Plan, hoisting: Hoisting, capacity: Capacity) -> bool:
+def _replace(plan: Plan, readers: Readers, hoisting: Hoisting, capacity: Capacity) -> bool:
     cone, graph = plan.cone, plan.cone.product.graph
     inputs = ((example_of(each), each) for each in graph.find_nodes(op="placeholder"))
     known = {symbols.expression(x): node for x, node in inputs if isinstance(x, torch.SymInt)}
@@ -102,7 +100,11 @@ def _replace(plan: Plan, hoisting: Hoisting, capacity: Capacity) -> bool:
     if not wanted <= known.keys():
         return False
     sizes = {each: known[each] for each in sorted(wanted, key=str)}
-    nodes = list(dict.fromkeys([*plan.nodes(), *sizes.values()]))
+    gates = {x: rows for x, rows in readers.gates.items() if x not in plan.inner}
+    of_gates = sorted({x for rows in gates.values() for x in rows.nodes})
+    nodes = list(dict.fromkeys([*plan.nodes(), *of_gates, *sizes.values()]))
+    trained = [readers.trained_operands(each) for each in gates]
+    gate_shapes = [formulas(shape_of_rows(cone, each)) for each in gates]
     call = plan.as_call(lambda rows: None if capacity is None else rows_within(capacity, rows))
     shapes = [
         None if cone.rows[x].selection else formulas(example_of(x).shape) for x in plan.results
@@ -115,17 +117,23 @@ def _replace(plan: Plan, hoisting: Hoisting, capacity: Capacity) -> bool:
         for made, own, shape, dtype in zip(call(given), moves, shapes, dtypes, strict=True):
             made = (after(own, made, given) if made.dim() else made).to(dtype)
             results.append(made if shape is None else made.reshape(given.shape(shape)))
+        for rows, shape in zip(gates.values(), gate_shapes, strict=True):
+            results.append(given.once(rows).reshape(given.shape(shape)))
         return results
 
     hoisting.hoist(nodes)
     with graph.inserting_before(cone.product):
         head = graph.call_function(skip_unread_rows, tuple(nodes))
-    head.meta = _inherited(cone.product)
+    head.meta = inherited(cone.product)
     for index, node in enumerate(plan.results):
         _hand_over(cone, node, head, index)
     for node, move in cone.moves.items():
         if isinstance(move.index, Node):
             _select_nothing(node, move.index, sizes)
+    for user, value, mask in readers.products:
+        guard_product(user, value, mask)
+    for index, (node, operands) in enumerate(zip(gates, trained, strict=True), len(plan.results)):
+        gate_gradients(node, operands, shape_of_rows(cone, node), head, index)
     return True
 
 
@@ -156,20 +164,3 @@ def _select_nothing(node: Node, mask: Node, sizes: dict[Any, Node]) -> None:
         return mask.new_zeros((*mask.shape, 1), dtype=dtype)[mask].expand(-1, *width)
 
     node.target, node.args = count_rows, (mask, *sizes.values())
-
-
-def _guard(product: Node, value: Node, mask: Node) -> None:
-    """What stands in a row that was skipped may have become NaN on the way."""
-    if value not in product.all_input_nodes or not example_of(value).is_floating_point():
-        return
-    with product.graph.inserting_before(product):
-        is_read = product.graph.call_function(operator.ne, (mask, 0))
-        guarded = product.graph.call_function(torch.where, (is_read, value, 0.0))
-    for node, example in (is_read, example_of(mask) != 0), (guarded, example_of(value).clone()):
-        node.meta = _inherited(product)
-        dynamo.set_example(node, example)
-    product.replace_input_with(value, guarded)
-
-
-def _inherited(node: Node) -> dict[str, Any]:
-    return {key: each for key, each in node.meta.items() if key in _INHERITED}

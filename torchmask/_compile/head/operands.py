@@ -1,6 +1,7 @@
 """What a head takes from the rest of the graph, and how that is brought to the product's rows."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch.fx import Node
 
 from torchmask._compat import modes, symbols
 from torchmask._compat.dynamo import example_of
-from torchmask._compile.graph import counts_of, may_write, side_of, unchanged_between
+from torchmask._compile.graph import counts_of, is_foreign, may_write, side_of, unchanged_between
 from torchmask._compile.head import table
 from torchmask._compile.head.rows import Cone, Move
 from torchmask._compile.head.table import Effect
@@ -111,11 +112,13 @@ class Hoisting:
         """Whether `node` can have, at the product, the value that `reader` sees."""
         product = self._cone.product
         is_there = node < product or self._may_move(node)
-        return is_there and unchanged_between(product, reader, [node], _is_harmless)
+        return is_there and unchanged_between(product, reader, [node], is_harmless)
 
     def _may_move(self, node: Node) -> bool:
         call, value = table.call_of(node), example_of(node)
         if node in self._cone.rows or side_of(node) or counts_of(node) or value is None:
+            return False
+        if is_foreign(node.target) or (call is None and inspect.isfunction(node.target)):
             return False
         self._tried += 1
         if (
@@ -142,6 +145,6 @@ class Hoisting:
                 product.prepend(node)
 
 
-def _is_harmless(node: Node) -> bool:
+def is_harmless(node: Node) -> bool:
     call = table.call_of(node)
     return not call.writes if call else not may_write(node) or node.target in modes.SWITCHES

@@ -11,12 +11,20 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from torchmask._compat import symbols
+from torchmask._compat import dynamo, fake, symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.checks import check
-from torchmask._compile.graph import is_one, same_value, tensor_of
+from torchmask._compile.graph import is_one, same_value, tensor_of, unchanged_between
 from torchmask._compile.head import table
-from torchmask._compile.head.operands import Given, Hoisting, Recipe, before, by_row, mapped
+from torchmask._compile.head.operands import (
+    Given,
+    Hoisting,
+    Recipe,
+    before,
+    by_row,
+    is_harmless,
+    mapped,
+)
 from torchmask._compile.head.readers import Readers
 from torchmask._compile.head.rows import (
     Cone,
@@ -107,9 +115,22 @@ class Plan:
                 raise needs_all_rows(self._outer_users(node)[0])
             if example_of(node).requires_grad and not example_of(self.cone.product).requires_grad:
                 raise Obstacle(node, "work on its logits needs a gradient, and they do not")
+            if self._may_be_written_unseen(node):
+                raise Obstacle(node, f"the result of {table.shown(node)} is written")
+            if mask := self.cone.rows[node].selection:  # the result is selected here, by then
+                self._require(mask, node)
         if not results:
             raise Obstacle(self.cone.product, "nothing reads it")
         return results
+
+    def _may_be_written_unseen(self, result: Node) -> bool:
+        """A write to a result outside the operator would not reach the work inside it."""
+        value, others = example_of(result), [each for each in self.inner if each is not result]
+        return dynamo.was_written(value) and any(
+            result in self.cone.operands(x) or fake.share_storage(value, value_of(x))
+            for x in others
+            if not (isinstance(example_of(x), tuple) and x in result.all_input_nodes)
+        )
 
     def _need(self, node: Node, readers: Readers) -> Recipe:
         rows, need = self.cone.rows[node], readers.need_of(node, self._outer_users(node))
@@ -164,6 +185,10 @@ class Plan:
             )
         whole: Any = selected.args[0]
         self._require(whole, reader)
+        if not unchanged_between(
+            selected, reader, [selected, *selected.all_input_nodes], is_harmless
+        ):
+            raise Obstacle(reader, f"an operand of {table.shown(reader)} is written")
         if not symbols.holds_from_now_on(math.prod(example_of(selected).shape[1:]) == width):
             raise needs_all_rows(reader)
         dense = Recipe(

@@ -21,8 +21,6 @@ from torchmask._compile.head.rows import Cone, formulas, value_of
 from torchmask._compile.head.table import Effect
 
 _PRODUCTS, _CONJUNCTIONS = ("mul", "multiply"), ("and_", "logical_and", "bitwise_and")
-# A gradient of 0 stays 0 through these, whatever the other operand holds.
-_PASSING_GRADIENTS = ("add", "sub", "subtract", "where", "masked_fill")
 
 
 class Need(NamedTuple):
@@ -42,6 +40,7 @@ class Readers:
     def __init__(self, cone: Cone, hoisting: Hoisting, trusts_products: bool) -> None:
         self._cone, self._hoisting, self._trusts_products = cone, hoisting, trusts_products
         self.products: list[tuple[Node, Node, Node]] = []  # each with its value and its mask
+        self.gates: dict[Node, Recipe] = {}  # calls with trained operands, and their needed rows
         self.ignores_any = False
         self._needs: dict[Node, Need] = {}
         for node in reversed(cone.rows):
@@ -75,16 +74,22 @@ class Readers:
             return Need(self._nothing(node))  # the operator does that work, on its own rows
         if later.rows and user in cone.moves:
             later = Need(before([cone.moves[user]], later.rows, False))
-        if later.rows and self._has_another_gradient(user):
-            later = Need(None, user)
+        if later.rows and self.trained_operands(user):
+            if cone.calls[user].name == "masked_fill":  # its value has no rows to gate
+                later = Need(None, user)
+            else:
+                self.gates[user] = later.rows
         return Need(_both(self._rows_read(node, user), later.rows), later.blamed)
 
-    def _has_another_gradient(self, node: Node) -> bool:
-        """In a row that is not computed, it could be NaN where eager code's is 0."""
-        call = self._cone.calls[node]
-        others = (example_of(x) for x in node.all_input_nodes if x not in self._cone.rows)
-        is_safe = call.effect is not Effect.ELEMENTS or call.name in _PASSING_GRADIENTS
-        return not is_safe and any(getattr(each, "requires_grad", False) for each in others)
+    def trained_operands(self, node: Node) -> list[Node]:
+        """From a row that is not computed, their gradient could be NaN where eager code's is 0."""
+        if (
+            self._cone.calls[node].effect is not Effect.ELEMENTS
+            or not example_of(node).requires_grad
+        ):
+            return []
+        others = (each for each in node.all_input_nodes if each not in self._cone.rows)
+        return [each for each in others if getattr(example_of(each), "requires_grad", False)]
 
     def _rows_read(self, node: Node, user: Node) -> Recipe | None:
         call, value = table.call_of(user), example_of(node)
