@@ -103,7 +103,8 @@ Reason reason_in(const c10::Error &error) {
     return "a device with no kernels";
   }
   const std::string_view name = message.substr(0, message.find(": "));
-  const bool is_ours = name == "where" || name == "pack" || name == "unpack_" || name == "mask_indices" ||
+  const bool is_ours = name == "where" || name == "pack" || name == "unpack_" ||
+                       name == "mask_indices" ||
                        (name.substr(0, 7) == "masked_" && name.find(' ') == std::string_view::npos);
   const bool is_fault =
       says(": CUDA error") || says(": cannot allocate") || says(": the storage of");
