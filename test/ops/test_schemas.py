@@ -86,9 +86,8 @@ def test_opcheck(device, name):
     args, options = sample_call(name, "cpu" if name == "_ties.default" else device)  # its only one
     writes = SCHEMAS[name].is_mutable  # opcheck hands an operator leaves, which cannot be written
     for arg in args[1:] if writes else args:
-        has_derivative = name != "_statistic_backward.default"
-        if has_derivative and torch.is_tensor(arg) and arg.is_floating_point():
-            arg.requires_grad_()
+        if torch.is_tensor(arg) and arg.is_floating_point():
+            arg.requires_grad_(name != "_statistic_backward.default")  # which has no derivative
     if "shaped" in name and args[9] is not None:
         args[9].requires_grad_(False)  # the weights of the classes
     assert set(torch.library.opcheck(overload(name), args, options).values()) == {"SUCCESS"}

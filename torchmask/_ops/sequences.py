@@ -47,9 +47,8 @@ def _ends_of_documents(mask: Tensor, is_last: Tensor, documents: int, check: Che
     if check != "none":
         message = "unpad: mask holds more documents than `documents` allows"
         dynamo.assert_on_device(count <= documents, message)
-    return torch.where(
-        ends > 0, ends, functional.pad(ends, (1, 0)).amax()
-    )  # a spare one repeats the last
+    last = functional.pad(ends, (1, 0)).amax(0)
+    return torch.where(ends > 0, ends, last)  # a spare one repeats the last
 
 
 def _covering(bounds: Tensor, size: int, length: int) -> Tensor:
