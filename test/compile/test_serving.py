@@ -112,8 +112,9 @@ def test_each_way_to_compile(how, function):
 
 @pytest.mark.cuda
 def test_on_cuda():
+    compiled = COMPILERS["default"](lambda x, m: x[m])
     given = arguments(device="cuda")
-    assert_served(COMPILERS["default"](in_a_try), in_a_try, given)
+    assert_served(lambda x, m: compiled(x, m).sum(), lambda x, m: x[m].sum(), given)
 
 
 @pytest.mark.parametrize("share", [0, 1])

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 import torchmask
 from torchmask._ops.linear_rows import linear_rows
@@ -60,7 +61,7 @@ def calls_in_catalogue():
 
 def sample_call(name, device="cpu"):
     args, options = calls_in_catalogue()[name]
-    return [twin(each, device) for each in args], options
+    return tree_map(lambda each: twin(each, device), args), options
 
 
 def test_every_registered_operator_is_in_the_catalogue():

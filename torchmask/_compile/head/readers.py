@@ -74,11 +74,11 @@ class Readers:
             return Need(self._nothing(node))  # the operator does that work, on its own rows
         if later.rows and user in cone.moves:
             later = Need(before([cone.moves[user]], later.rows, False))
-        if later.rows and self.trained_operands(user):
+        if (rows := later.rows) and self.trained_operands(user):
             if cone.calls[user].name == "masked_fill":  # its value has no rows to gate
                 later = Need(None, user)
             else:
-                self.gates[user] = later.rows
+                self.gates[user] = rows
         return Need(_both(self._rows_read(node, user), later.rows), later.blamed)
 
     def trained_operands(self, node: Node) -> list[Node]:
