@@ -71,6 +71,8 @@ def source_of(seed):
 
     def reader():
         by_row = chance.choice(ON_ROWS).format(f"({chance.choice(FOR_EACH_ROW)})")
+        if "t.flatten()" in by_row:  # the log of its 0 gives eager code a NaN from an unread row
+            by_row = by_row.replace(".square().log()", ".square()")
         return chance.choice(READERS).format(by_row)
 
     lines = [f"z = {chance.choice(PRODUCTS)}", *chance.choices(ON_LOGITS, k=chance.randint(0, 2))]
