@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -62,6 +63,15 @@ def by_row(node: Node, lead: Sequence[Any], has_tail: bool) -> Recipe:
         return value.expand(*given.shape(lead), value.shape[-1]).reshape(-1, value.shape[-1])
 
     return Recipe(make, frozenset([node]))
+
+
+def uniform(value: bool, lead: Sequence[Any], device: torch.device) -> Recipe:
+    """A column of one bool, for rows that lie in the sizes `lead`."""
+
+    def make(given: Given) -> Tensor:
+        return torch.full((math.prod(given.shape(lead)), 1), value, device=device)
+
+    return Recipe(make, frozenset())
 
 
 def mapped(function: Callable[..., Tensor], *recipes: Recipe) -> Recipe:

@@ -24,6 +24,7 @@ from torchmask._compile.head.operands import (
     by_row,
     is_harmless,
     mapped,
+    uniform,
 )
 from torchmask._compile.head.readers import Readers
 from torchmask._compile.head.rows import (
@@ -151,12 +152,7 @@ class Plan:
         return self._moves(node)[-1].shape if rows.selection else formulas(rows.lead)
 
     def _ones(self, node: Node) -> Recipe:
-        lead, device = self._dense_lead(node), value_of(node).device
-
-        def make(given: Given) -> Tensor:
-            return torch.ones(math.prod(given.shape(lead)), 1, dtype=torch.bool, device=device)
-
-        return Recipe(make, frozenset())
+        return uniform(True, self._dense_lead(node), value_of(node).device)
 
     # Operands
 

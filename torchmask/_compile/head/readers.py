@@ -4,6 +4,7 @@ A need is a recipe for a column of bools, or None for all rows. It flows back fr
 ignore rows: a value's row is needed if any call reads it there, and needs its own result's row.
 """
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.graph import arguments_of, broadcasts_to, is_one, side_of, tensor_of
 from torchmask._compile.head import table
-from torchmask._compile.head.operands import Hoisting, Recipe, before, mapped
+from torchmask._compile.head.operands import Hoisting, Recipe, before, mapped, uniform
 from torchmask._compile.head.rows import Cone, formulas, value_of
 from torchmask._compile.head.table import Effect
 
@@ -56,17 +57,10 @@ class Readers:
         if everything := next((each for each in needs if each.rows is None), None):
             return everything
         rows = [each.rows for each in needs if each.rows] or [self._nothing(node)]
-        while len(rows) > 1:
-            rows.append(_either(rows.pop(), rows.pop()))
-        return Need(rows[0])
+        return Need(functools.reduce(_either, rows))
 
     def _nothing(self, node: Node) -> Recipe:
-        lead, device = formulas(self._cone.rows[node].lead), value_of(node).device
-
-        def make(given: Any) -> Tensor:
-            return torch.zeros(given.shape(lead), dtype=torch.bool, device=device).reshape(-1, 1)
-
-        return Recipe(make, frozenset())
+        return uniform(False, formulas(self._cone.rows[node].lead), value_of(node).device)
 
     def _need_by(self, node: Node, user: Node) -> Need:
         cone, later = self._cone, self._needs.get(user, Need(None, user))
