@@ -22,10 +22,8 @@ os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_
 gc.set_threshold(100_000)  # tracing makes so many objects that collecting takes a fifth
 
 ON_STAND_IN = "TORCHMASK_STAND_IN" in os.environ
-if ON_STAND_IN:
-    import without_triton  # noqa: F401
 
-pytest.register_assert_rewrite("support", "branching")
+pytest.register_assert_rewrite("support", "branching", "cuda_graphs")
 
 settings.register_profile(
     "repeatable",
@@ -47,6 +45,35 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, or the stand-in that `make test-cuda` sets up")
     if ON_STAND_IN and (marker := item.get_closest_marker("hardware")):
         pytest.skip(f"needs a real GPU: {marker.args[0]}")
+
+
+def _has_lost_the_gpu():
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """An error of a launch shows only later, so it would be blamed on the next test."""
+    result = yield
+    if item.get_closest_marker("cuda"):
+        torch.cuda.synchronize()
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After an illegal address or an assert, every CUDA call of the process fails."""
+    result = yield
+    if item.get_closest_marker("cuda") and _has_lost_the_gpu():
+        if hasattr(item.config, "workerinput"):
+            os._exit(1)  # the test's report has been sent, and xdist starts another worker
+        item.session.shouldfail = f"{item.nodeid} has left the GPU unusable"
+    return result
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

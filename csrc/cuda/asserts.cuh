@@ -17,24 +17,27 @@ static inline Name name_of(const tm_context *context) {
   return name;
 }
 
-// Letter by letter, so that printf needs no pointer into a kernel's arguments.
-TM_DEVICE void print_name(const Name &name) {
+// For one thread of a block. A line takes one printf, since the calls of different blocks mix. This
+// copy spares that call a pointer into a kernel's arguments.
+TM_DEVICE const char *printable(const Name &name) {
+  __shared__ char letters[sizeof name.letters];
 #pragma unroll 1
-  for (int i = 0; name.letters[i]; i++) {
-    printf("%c", name.letters[i]);
+  for (size_t i = 0; i < sizeof letters; i++) {
+    letters[i] = name.letters[i];
   }
+  return letters;
 }
 
-TM_DEVICE void check_count(const Name &name, tm_check check, tm_purpose purpose, int64_t count,
-                           int64_t offered, int64_t sample = -1) {
+TM_DEVICE void check_count(const Name &name, tm_check check, tm_purpose purpose, long long count,
+                           long long offered, long long sample = -1) {
   if (!tm_count_fits(check, count, offered)) {
-    print_name(name);
-    printf(": ");
+    const char *wording = tm_count_wording(purpose);
     if (sample >= 0) {
-      printf("in sample %lld, ", static_cast<long long>(sample));
+      printf("%s: in sample %lld, mask selects %lld %s %lld\n", printable(name), sample, count,
+             wording, offered);
+    } else {
+      printf("%s: mask selects %lld %s %lld\n", printable(name), count, wording, offered);
     }
-    printf("mask selects %lld %s %lld\n", static_cast<long long>(count), tm_count_wording(purpose),
-           static_cast<long long>(offered));
     if (check == TM_CHECK_EXACT) {
       TM_DEVICE_FAIL("mask selects another number than is on offer, and check is exact");
     }

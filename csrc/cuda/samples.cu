@@ -1,8 +1,9 @@
-// A selection for each sample, in one launch.
+// A selection for each sample.
 //
-// A block takes a chunk of one sample's positions, and counts those before it for itself: a mask is
-// small beside its rows. Where rows are wide, several blocks share a chunk, each with a slice of
-// the copying. Rows move in units, the widest that every address allows.
+// A block takes a chunk of one sample's positions. In a short sample it counts those before it for
+// itself, and for long ones an earlier launch has counted each chunk. Where rows are wide, several
+// blocks share a chunk, each with a slice of the copying. Rows move in units, the widest that every
+// address allows.
 #include "asserts.cuh"
 #include "walk.cuh"
 
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int OWN = 4; // positions of a tile for each thread, and units that it has in flight
 constexpr int TILE = OWN * THREADS;
-constexpr int MOST_CHUNKS = 32;
+constexpr int LONGEST_SHORT_SAMPLE = 32 * TILE;
 constexpr int BUSY_BLOCKS = 1024;
 
 struct Check {
@@ -37,6 +38,7 @@ template <class Walk> struct SampleArgs {
   char *spread; // null for positions
   char *packed;
   const int64_t *counts;
+  typename Walk::Index *chunk_counts; // null for short samples
   int64_t capacity;
   bool expands;
   Vec fill;
@@ -80,17 +82,48 @@ template <class Index> TM_DEVICE Index sum_before(Index own, Index &total) {
   return before;
 }
 
-template <class Walk>
-TM_DEVICE typename Walk::Index count_before(const Walk &walk, const char *mask,
-                                            typename Walk::Index end) {
-  typename Walk::Index own = 0;
-  for (typename Walk::Index at = threadIdx.x * VEC_BYTES; at < end; at += THREADS * VEC_BYTES) {
+template <class Index> TM_DEVICE Index block_sum(Index own) {
+  Index total = 0;
+  sum_before(own, total);
+  return total;
+}
+
+// This thread's share of the set positions. `end` is a multiple of a tile, or the mask's.
+template <class Walk, class Index = typename Walk::Index>
+TM_DEVICE Index count_own(const Walk &walk, const char *mask, Index start, Index end) {
+  Index own = 0;
+  for (Index at = start + threadIdx.x * VEC_BYTES; at < end; at += THREADS * VEC_BYTES) {
     const Vec set = to_bools(load_lanes<1>(walk, mask, at));
     own += __popc(set.word[0] | set.word[1] << 1 | set.word[2] << 2 | set.word[3] << 3);
   }
-  typename Walk::Index total = 0;
-  sum_before(own, total);
-  return total;
+  return own;
+}
+
+template <class Walk> TM_KERNEL count_chunks(const __grid_constant__ SampleArgs<Walk> args) {
+  using Index = typename Walk::Index;
+  const Index sample = blockIdx.x / args.work.chunks;
+  const auto chunk = static_cast<Index>(args.work.chunk);
+  const Index start = blockIdx.x % args.work.chunks * chunk;
+  const Index end = args.mask_walk.numel - start < chunk ? args.mask_walk.numel : start + chunk;
+  const char *mask = args.mask + offset_of(args.mask_starts, sample);
+  const Index count = block_sum(count_own(args.mask_walk, mask, start, end));
+  if (thread_in_block() == 0) {
+    args.chunk_counts[blockIdx.x] = count;
+  }
+}
+
+template <class Walk, class Index = typename Walk::Index>
+TM_DEVICE Index count_before(const SampleArgs<Walk> &args, const char *mask, Index sample,
+                             unsigned chunk) {
+  if (!args.chunk_counts) {
+    const auto end = static_cast<Index>(chunk * args.work.chunk);
+    return block_sum(count_own(args.mask_walk, mask, Index{0}, end));
+  }
+  Index own = 0;
+  for (unsigned earlier = threadIdx.x; earlier < chunk; earlier += THREADS) {
+    own += args.chunk_counts[sample * args.work.chunks + earlier];
+  }
+  return block_sum(own);
 }
 
 // Moves this block's slice of `rows` rows, which lie at `places` from position `tile` on.
@@ -139,8 +172,9 @@ TM_KERNEL move_samples(const __grid_constant__ SampleArgs<Walk> args) {
   char *spread = args.spread ? args.spread + offset_of(args.spread_starts, sample) : nullptr;
   char *packed = args.packed + uint64_t{sample} * capacity * row_bytes;
 
-  const auto start = static_cast<Index>(blockIdx.x % blocks / args.work.slices * args.work.chunk);
-  Index done = start ? count_before(args.mask_walk, mask, start) : 0;
+  const unsigned chunk = blockIdx.x % blocks / args.work.slices;
+  const auto start = static_cast<Index>(chunk * args.work.chunk);
+  Index done = chunk ? count_before(args, mask, sample, chunk) : 0;
   for (Index tile = start; tile < args.mask_walk.numel && done < capacity &&
                            tile - start < static_cast<Index>(args.work.chunk);
        tile += TILE) {
@@ -185,7 +219,7 @@ static int unit_of(const tm_samples &plan) {
 static Division divide_work(const tm_samples &plan, int64_t units) {
   const int64_t positions = plan.first.positions;
   const int wanted = clamped(divide_up(BUSY_BLOCKS, plan.samples), BUSY_BLOCKS);
-  const int64_t chunk = divide_up(divide_up(positions, clamped(wanted, MOST_CHUNKS)), TILE) * TILE;
+  const int64_t chunk = divide_up(divide_up(positions, wanted), TILE) * TILE;
   const int64_t chunks = divide_up(positions, chunk);
   const int64_t in_tile = divide_up(clamped(positions, TILE) * units, 2 * TILE);
   const int slices = clamped(in_tile, static_cast<int>(divide_up(wanted, chunks)));
@@ -201,11 +235,31 @@ static tm_status launch_samples(tm_context *context, const tm_samples &plan, con
   const tm_selection &one = plan.first;
   const int64_t units = one.row_bytes / unit;
   const Division work = divide_work(plan, units);
-  return launch(context, kernels[width_slot(unit)], plan.samples * work.chunks * work.slices,
-                {one.mask.data, one.spread.data, one.packed, plan.counts, one.capacity,
-                 plan.expands, repeat_value(one.fill, one.width), work,
-                 divisor<typename Walk::Index>(units), Walk(walks.mask_starts),
-                 Walk(walks.spread_starts), Walk(walks.mask), Walk(walks.spread), Walk(walks.row)});
+  using Index = typename Walk::Index;
+  const int64_t chunks = plan.samples * work.chunks;
+  Index *chunk_counts = nullptr;
+  if (work.chunks > 1 && one.positions > LONGEST_SHORT_SAMPLE) {
+    TM_TRY(take_scratch(context, chunks * static_cast<int64_t>(sizeof(Index)), &chunk_counts));
+  }
+  const SampleArgs<Walk> args = {one.mask.data,
+                                 one.spread.data,
+                                 one.packed,
+                                 plan.counts,
+                                 chunk_counts,
+                                 one.capacity,
+                                 plan.expands,
+                                 repeat_value(one.fill, one.width),
+                                 work,
+                                 divisor<Index>(units),
+                                 Walk(walks.mask_starts),
+                                 Walk(walks.spread_starts),
+                                 Walk(walks.mask),
+                                 Walk(walks.spread),
+                                 Walk(walks.row)};
+  if (chunk_counts) {
+    TM_TRY(launch(context, count_chunks<Walk>, chunks, args));
+  }
+  return launch(context, kernels[width_slot(unit)], chunks * work.slices, args);
 }
 
 tm_status tm_cuda_move_samples(tm_context *context, const tm_samples *plan) {

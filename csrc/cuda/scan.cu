@@ -30,8 +30,7 @@ template <class Walk> struct ScanArgs {
 template <class Walk> TM_KERNEL check_mask(const __grid_constant__ MaskArgs<Walk> args) {
   const Vec bytes = load_lanes<1>(args.walk, args.mask, vector_start<Walk, VEC_BYTES, 1>(0));
   if (__syncthreads_or((union_of_words(bytes) & 0xfefefefeU) != 0) && thread_in_block() == 0) {
-    print_name(args.name);
-    printf(": a uint8 mask may hold only 0 and 1\n");
+    printf("%s: a uint8 mask may hold only 0 and 1\n", printable(args.name));
     TM_DEVICE_FAIL("a uint8 mask may hold only 0 and 1");
   }
 }

@@ -300,3 +300,13 @@ def test_a_float_from_data_may_be_nan():
         return [x if each else -x for each in found]
 
     assert_static(step)
+
+
+def test_a_float_from_a_count_stays_on_its_side():
+    def scaled(x, m):
+        s = x[m]
+        if len(s) > 2:
+            return s.sum() * (len(s) * 0.5) / (len(s) - 2) ** 0.5
+        return s.sum()
+
+    assert_static(scaled)

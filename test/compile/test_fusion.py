@@ -111,7 +111,6 @@ def test_a_computed_mask_fuses_like_stock():
     assert "torchmask" not in recorder.text
 
 
-@pytest.mark.hardware("it counts Triton kernels")
 def test_a_chain_is_one_loop_and_any_non_zero_byte_is_true(device):
     def blend(x, mask, other):
         keep = tm.bool_mul(tm.bool_add(mask.flip(0), x > 1), tm.bool_not(other))

@@ -100,7 +100,7 @@ def test_no_kernel_keeps_data_in_local_memory_on_an_h100(nvcc, ptx_files, tmp_pa
     for name, stack, spilled in functions:
         assert int(spilled) == 0, name
         prints = "_groups" in name or "check_" in name  # printf's arguments are on the stack
-        assert int(stack) <= (32 if prints else 0), name
+        assert int(stack) <= (40 if prints else 0), name
 
 
 @pytest.mark.parametrize(

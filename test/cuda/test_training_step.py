@@ -61,7 +61,7 @@ def routed_loss(model, features, boxes, labels):
     return loss + (error.square().mean().log() if labels.max() == 2 else error.abs().mean())
 
 
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.hardware("runs Triton"))]
+BACKENDS = ["aot_eager", "inductor"]
 
 
 @pytest.mark.cuda

@@ -63,7 +63,12 @@ def test_samples_in_any_layout(device, data):
 
 
 @pytest.mark.parametrize(
-    ("shape", "size"), [((3, 8400, 6), 4500), ((2, 40001), 9000), ((2, 5, 3001), 4), ((40, 33), 33)]
+    ("shape", "size"),
+    [
+        *[((3, 8400, 6), 4500), ((2, 5, 3001), 4), ((40, 33), 33)],
+        # On CUDA, these count their chunks in a launch of their own.
+        *[((2, 40001), 9000), ((3, 32769, 3), 20000), ((2, 300_001), 160_000)],
+    ],
 )
 def test_large_samples(device, shape, size):
     with thread_count(3):

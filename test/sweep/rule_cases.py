@@ -1,6 +1,8 @@
 """Programs that reach every rule from each kind of layout. op_db has none of our operators, nor
 torchvision's, and its rotation cannot promise a rare rule every layout."""
 
+import importlib
+
 import layouts
 import torch
 from op_db_cases import Case
@@ -11,17 +13,21 @@ import torchmask
 # Each body gets s and t, of [?, 4] and of one length but not one layout; i, which is like s[:, 0]
 # and holds numbers below 4; and w, of [4, 4].
 BODIES = {
-    "elements": "(s.detach() * t).tanh(), i // i.sum(), s + torch.arange(len(s))[:, None]",
-    "new tensors": "s.new_empty(s.shape).copy_(t), s.new_ones(len(s)), torch.tensor(len(s))",
+    "elements": "(s.detach() * t).tanh(), i // i.sum(),"
+    "s + torch.arange(len(s), device=w.device)[:, None]",
+    "new tensors": "s.new_empty(s.shape).copy_(t), s.new_ones(len(s)),"
+    "torch.tensor(len(s), device=w.device)",
     "metadata": "aten._assert_tensor_metadata(s, dtype=torch.float64), s",
     "complex": "torch.view_as_real(torch.view_as_complex(s[:, :2].contiguous()) * 2)",
-    "random": "torch.rand(len(s)) < 2, torch.rand_like(s) < 2, torch.bernoulli(s.detach() * 0)",
+    "random": "torch.rand(len(s), device=w.device) < 2, torch.rand_like(s) < 2,"
+    "torch.bernoulli(s.detach() * 0)",
     "sums": "s.sum(0), s.prod(0), s.mean(), s.var(0), torch.var_mean(s, 0, correction=0)",
     "extremes": "s.amax(0), s.min(0), t.argmax(), s[0], s[-1, 1]",
     "scans": "s.cumsum(0), s.detach().cummax(0), s.detach().logcumsumexp(0)",
     "order": "s.sort(0), s.topk(1, 0), s.detach().median()",
     "ranks": "s.kthvalue(1, 0), s.median(0), t.nanmedian(0), i.mode().values, s.quantile(0.3, 0)",
-    "counts": "s.detach().histc(3), torch.isin(torch.arange(4), i), s.repeat_interleave(i % 2, 0)",
+    "counts": "s.detach().histc(3), torch.isin(torch.arange(4, device=w.device), i),"
+    "s.repeat_interleave(i % 2, 0)",
     "distinct": "i.unique(True, True, True), i.unique_consecutive(True, True)",
     "windows": "F.pad(s, (0, 0, 2, 0)).unfold(0, 2, 1), (s @ t.t()).diagonal()",
     "distances": "torch.cdist(s, t + 1)",
@@ -62,11 +68,10 @@ def write(s, t):
 
 
 def case_of(name, way):
-    from torchvision.ops import roi_align  # late, since a machine with a GPU may lack it
-
-    body = eval(
-        f"lambda s, t, i, w: ({BODIES[name]})", NAMES | {"write": write, "roi_align": roi_align}
-    )
+    names = NAMES | {"write": write}
+    if name == "boxes":  # only then, since a machine with a GPU may lack torchvision
+        names["roi_align"] = importlib.import_module("torchvision.ops").roi_align
+    body = eval(f"lambda s, t, i, w: ({BODIES[name]})", names)
     select = layouts.WAYS[way].select
 
     def program(mask, x, y, numbers, w):

@@ -11,10 +11,13 @@ from torch.fx import Node
 from torchmask._compat.hooks import when_imported
 
 SIZE_ASSERT = torch.ops.aten._assert_scalar.default
+_LONGEST_ON_CUDA = 254  # bytes; ATen's kernel refuses a longer message, even if the check holds
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Raises RuntimeError on the CPU, and is a device-side assert on CUDA."""
+    if not condition.is_cpu:
+        message = message.encode()[:_LONGEST_ON_CUDA].decode(errors="ignore")
     torch._assert_async(condition, message)
 
 

@@ -72,3 +72,22 @@ def offer_in_place_forms(
             reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_safe)
 
     when_imported("torch._inductor.fx_passes.reinplace", "inductor's writes in place", offer)
+
+
+def keep_asserts(is_ours: Callable[[str], bool]) -> None:
+    """With `assert_indirect_indexing=False`, Triton leaves out every assert and not just those on
+    indices. The ones with these messages then run as ATen's kernel."""
+
+    def wrap(lowering: Any) -> None:
+        op = torch.ops.aten._assert_async.msg
+        fused = lowering.lowerings[op]
+        apart = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+        def lower(condition: Any, message: str) -> Any:
+            is_dropped = not lowering.config.assert_indirect_indexing and is_ours(message)
+            on_gpu = condition.get_device().type != "cpu"
+            return (apart if is_dropped and on_gpu else fused)(condition, message)
+
+        lowering.lowerings[op] = lower
+
+    when_imported("torch._inductor.lowering", "its asserts without those on indices", wrap)

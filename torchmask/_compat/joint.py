@@ -18,6 +18,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torchmask._compat import symbols
@@ -43,6 +44,11 @@ MASKED_INDEX, CONVERT, CHECK_METADATA = (
     aten._assert_tensor_metadata,
 )
 
+_AROUND_TRACED_FLOATS = (
+    aten.scalar_tensor.default,
+    aten.reshape.default,
+    torch.ops.prims.convert_element_type.default,
+)
 # What the partitioner and error messages read from a node.
 _INHERITED = ("partitioner_tag", "recompute", "ac_graph_id", "stack_trace", "seq_nr", "custom")
 
@@ -114,7 +120,7 @@ def is_backward(node: Node) -> bool:
 def has_lost_its_tags(node: Node) -> bool:
     """torch makes arithmetic with a traced float anew, as bare nodes, from the float's tensor."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_made_anew = is_pointwise or node.target is torch.ops.aten.reshape.default
+    is_made_anew = is_pointwise or node.target in _AROUND_TRACED_FLOATS
     return is_made_anew and not node.meta.get("stack_trace") and not is_backward(node)
 
 
@@ -142,6 +148,25 @@ def copy_in_forward(node: Node) -> Node:
     with value.fake_mode, enable_python_dispatcher():
         copy.meta.update(val=value.clone(), partitioner_tag="must_be_in_forward")
     return copy
+
+
+def retyped(traced: Any, **device_or_dtype: Any) -> Tensor:
+    """A traced value with the same sizes and strides."""
+    with traced.fake_mode, enable_python_dispatcher():
+        return traced.new_empty_strided(traced.shape, traced.stride(), **device_or_dtype)
+
+
+def viewed_like(traced: Any, base: Tensor) -> Tensor:
+    with traced.fake_mode, enable_python_dispatcher():
+        return base.as_strided(traced.shape, traced.stride(), traced.storage_offset())
+
+
+def move_constant(node: Node, device: torch.device) -> None:
+    """Under a name of its own, since other nodes may read the same one."""
+    module, name = node.graph.owning_module, f"{node.target}_on_{device.type}"
+    with _disable_current_modes():
+        setattr(module, name, getattr(module, str(node.target)).to(device))
+    node.target = name
 
 
 def remove_copy(node: Node) -> None:

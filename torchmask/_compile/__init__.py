@@ -7,7 +7,7 @@ inductor, which is slow, so they are loaded when the first backend is made.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import GraphModule
@@ -36,6 +36,7 @@ class Backend:
     decisions: Decisions = field(default_factory=Decisions, compare=False)
 
     __name__ = "torchmask"
+    exports: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self.kinds_of_capacity = type(self.capacity), type(self.head_capacity)
@@ -94,6 +95,7 @@ def __getattr__(name: str) -> Backend:
 
 dynamo.name_backend("torchmask", "torchmask._compile:backend")
 inductor.add_to_cache_keys(source_digest)
+inductor.keep_asserts(lambda message: message.startswith(("torchmask: ", "unpad: ")))
 
 
 def _check_capacity(name: str, capacity: Any, backend: Backend) -> None:

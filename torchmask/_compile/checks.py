@@ -29,6 +29,7 @@ class Checks:
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
         self.sides: tuple[int, ...] = (0,)  # that the running rule is on, the outermost first
+        self.device = torch.device("cpu")  # of the running rule
         self._required: dict[int, set[Any]] = defaultdict(set)  # by side
         self._not_empty: set[Any] = set()  # facts that torch may assume, though they can be false
 
@@ -42,7 +43,7 @@ class Checks:
         elif not holds:  # it is about the sizes of inputs alone, so this is a guard
             if len(self.sides) == 1:
                 raise Refusal(f"this always fails: {message}", "")
-            check(torch.zeros((), dtype=torch.bool), message)
+            check(torch.zeros((), dtype=torch.bool, device=self.device), message)
 
     def require(self, fact: Any, message: str) -> None:
         """Asserts a fact without which eager code raises too. So it may prove others, but only

@@ -15,6 +15,7 @@ from torchmask._compile.fixed.pad import pad
 from torchmask._compile.gradients import gate_gradients
 from torchmask._compile.graph import counts_of, is_foreign, masks_in, side_of, site_of
 from torchmask._compile.head import Heads
+from torchmask._compile.host_tensors import move_to_the_gpu
 from torchmask._compile.implicit_checks import add_implicit_checks
 from torchmask._compile.notes import USE_WHERE, Entry, Failure, Refusal, entry_at
 from torchmask._compile.overlap import WrittenInputs
@@ -158,11 +159,13 @@ def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compi
         capacity=backend.capacity,
         assumed_by_dynamo=symbols.assumptions(trace.frame.shape_env),
         generates_code=backend.then == "inductor",
+        exports=backend.exports,
         messages=_messages_of(trace, nodes),
     )
 
     def fix_shapes(graph: Graph) -> None:
         graph.eliminate_dead_code()
+        move_to_the_gpu(graph)
         if sides := Sides(graph):
             sides.assign()
         trace.fixed += pad(graph, options, sides, trace.retry_without)

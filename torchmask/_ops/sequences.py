@@ -47,7 +47,8 @@ def _ends_of_documents(mask: Tensor, is_last: Tensor, documents: int, check: Che
     if check != "none":
         message = "unpad: mask holds more documents than `documents` allows"
         dynamo.assert_on_device(count <= documents, message)
-    last = functional.pad(ends, (1, 0)).amax(0)
+    # No padding for the case of none: Triton would read that from before the start of `ends`.
+    last = ends.amax(0) if documents else 0
     return torch.where(ends > 0, ends, last)  # a spare one repeats the last
 
 

@@ -70,9 +70,11 @@ def _mask_indices(
     if size is None:
         return flags[0].nonzero()[:, 0], count
     ranks = flags.long().cumsum(1) - 1
-    slots = torch.where(flags & (ranks < size), ranks, size)  # the last takes all that are dropped
     positions = torch.arange(flags.shape[1], device=mask.device).expand(flags.shape)
-    indices = ranks.new_full((flags.shape[0], size + 1), fill).scatter(1, slots, positions)
+    # Each dropped position has a slot of its own, since ScatterElements may not write one twice.
+    slots = torch.where(flags & (ranks < size), ranks, size + positions)
+    indices = ranks.new_full((flags.shape[0], size + flags.shape[1]), fill)
+    indices = indices.scatter(1, slots, positions)
     return indices[:, :size].reshape(*count.shape, size), count
 
 

@@ -181,12 +181,15 @@ bool meet_block(bool vote, int line) {
 
 void assert_fail(const char *message, const char * /*file*/, unsigned /*line*/,
                  const char * /*function*/) {
-  print("%s", message);
+  print("%s\n", message);
   machine.asserted = true;
   suspend(Wait::Exited, 0, 0);
 }
 
 void print(const char *format, ...) {
+  if (format[strlen(format) - 1] != '\n') {
+    give_up("printf left a line open, which another block would write into");
+  }
   const size_t used = strlen(machine.output);
   va_list arguments;
   va_start(arguments, format);

@@ -36,7 +36,7 @@ def current_stream():
 
 
 @dataclass
-class _Place:
+class Place:
     """Where a CUDA tensor's elements are."""
 
     address: int
@@ -87,7 +87,7 @@ def _unobserved():
         yield
 
 
-def _submit(work):
+def submit(work, stream=None):
     def run():
         try:
             with _unobserved():
@@ -97,7 +97,7 @@ def _submit(work):
             runtime.stand_in_assert()
 
     _callbacks.append(_Callback(run))
-    if runtime.stand_in_submit_call(current_stream(), _callbacks[-1]):
+    if runtime.stand_in_submit_call(current_stream() if stream is None else stream, _callbacks[-1]):
         torch.cuda.current_stream().synchronize()  # raises the error as torch words it
 
 
@@ -108,15 +108,15 @@ def _copy_(target, source, non_blocking=False):
         return target.zero_()
     if not isinstance(source, Tensor):
         source = torch.tensor(source)
-    ends = [_Place.of(each) if each.is_cuda else each.detach() for each in (target, source)]
+    ends = [Place.of(each) if each.is_cuda else each.detach() for each in (target, source)]
 
     def work():
-        _copy_bits(*tree_map_only(_Place, lambda place: place.on("cpu"), ends))
+        _copy_bits(*tree_map_only(Place, lambda place: place.on("cpu"), ends))
 
     if target.is_cuda != source.is_cuda and not non_blocking:
         torch.cuda.current_stream().synchronize()
     if runtime.stand_in_defers(current_stream()):
-        _submit(work)
+        submit(work)
     else:
         with _unobserved():
             work()
@@ -162,12 +162,12 @@ def _launch(op, tensors, args, options):
     def describe(tensor):
         if tensor._is_zerotensor():
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return _Place.of(tensor) if tensor.is_cuda else tensor.clone()
+        return Place.of(tensor) if tensor.is_cuda else tensor.clone()
 
     described = tree_map_only(Tensor, describe, (args, options))
 
     def call(device):
-        own_args, own_options = tree_map_only(_Place, lambda place: place.on(device), described)
+        own_args, own_options = tree_map_only(Place, lambda place: place.on(device), described)
         if "device" in own_options:
             own_options["device"] = device
         operands = [x for x in tree_leaves((own_args, own_options)) if isinstance(x, Tensor)]
@@ -190,7 +190,7 @@ def _launch(op, tensors, args, options):
             )
         else:  # an empty `out`
             written.resize_(result.shape)
-        places.append(_Place.of(written))
+        places.append(Place.of(written))
         return written
 
     places = []
@@ -198,15 +198,17 @@ def _launch(op, tensors, args, options):
     results, operands = call("meta" if later else "cpu")
     outputs = tree_map_only(Tensor, adopt, results)
     if later:
-        _submit(lambda: store(call("cpu")[0]))
+        submit(lambda: store(call("cpu")[0]))
     else:
         store(results)
     return outputs
 
 
 def _assert_async(condition, message="the condition is false"):
-    place = _Place.of(condition)
-    _submit(lambda: torch._assert_async(place.on("cpu"), message))
+    if len(message.encode()) >= 255:
+        raise RuntimeError("Message length must be smaller than 255")
+    place = Place.of(condition)
+    submit(lambda: torch._assert_async(place.on("cpu"), message))
 
 
 def install():
@@ -214,8 +216,10 @@ def install():
         "copy_": _copy_,
         "_assert_async": _assert_async,
         "_assert_async.msg": _assert_async,
-        "conj_physical_": _kernel("conj_physical_", aten.conj_physical_.default),
     }
+    # These have no CUDA kernel themselves, and would pick one that the CPU lacks.
+    for name in ("conj_physical_", "convolution", "convolution_backward"):
+        own[name] = _kernel(name, getattr(aten, name).default)
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")

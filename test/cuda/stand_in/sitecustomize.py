@@ -21,3 +21,14 @@ def _open_emulated(self, name, *args, **kwargs):
 
 
 ctypes.CDLL.__init__ = _open_emulated
+
+_prepare_inductor = torch._TorchCompileInductorWrapper.__init__
+
+
+def _prepare_triton_too(self, *args, **kwargs):
+    import triton_on_cpu  # noqa: F401  (late, since it takes seconds)
+
+    _prepare_inductor(self, *args, **kwargs)
+
+
+torch._TorchCompileInductorWrapper.__init__ = _prepare_triton_too

@@ -14,6 +14,7 @@ from torchmask._compile.branches import harmless
 from torchmask._compile.branches.ops import ENTER, LEAVE, MARKER
 from torchmask._compile.graph import side_of, tag_with_side
 from torchmask._compile.notes import DRAWS_DIFFER, Entry, Failure, entry_at
+from torchmask._compile.spread import in_turn, in_turn_along
 
 
 def _is_tensor(node: Node) -> bool:
@@ -22,6 +23,17 @@ def _is_tensor(node: Node) -> bool:
 
 def _needs_its_side(node: Node) -> bool:
     return _is_tensor(node) and (not harmless.is_known(node) or any(harmless.safe_operands(node)))
+
+
+def _idle_index(tracer: joint.Tracer, node: Node, operand: Node, index: Tensor) -> Tensor | None:
+    """On a GPU, what takes the place of an index that `node` writes by."""
+    dim = harmless.dim_written_by(node, operand)
+    if dim is None or index.is_cpu or index.dim() == 0:
+        return None
+    size = torch.sym_max(tracer.adopt(node.all_input_nodes[0]).shape[dim], 1)
+    if node.args[2] is operand and index.dim() > 1:
+        return in_turn_along(index, dim, size)
+    return in_turn(index.shape, [size], index.device)[0].to(index.dtype)
 
 
 class Sides:
@@ -67,6 +79,8 @@ class Sides:
             if not (joint.is_backward(node) or joint.has_lost_its_tags(node)):
                 continue
             operands = list(filter(_is_tensor, node.all_input_nodes))
+            if not (operands or joint.is_backward(node)):  # a tensor of one side's own count
+                operands = node.all_input_nodes
             if joint.is_backward(node) or backward.intersection(operands):
                 backward.add(node)
             sides = [side_of(each) for each in operands if each not in gradients]
@@ -116,7 +130,7 @@ class Sides:
         ]
 
     def gate_operands(self) -> None:
-        """Where its side is not taken, an assert holds, an index is 0 and a divisor is 1."""
+        """Where its side is not taken, an assert holds, an index is in range and a divisor is 1."""
         tracer = joint.Tracer(self._graph)
         for node in self._nodes_on_sides():
             marker = self._markers[side_of(node)]
@@ -132,7 +146,9 @@ class Sides:
                             tracer.adopt(self.taken(side_of(node))),
                             tracer.adopt(operand),
                         )
-                        return tracer.node_of(torch.where(taken, value, value.new_full((), safe)))
+                        idle = _idle_index(tracer, node, operand, value)
+                        idle = value.new_full((), safe) if idle is None else idle
+                        return tracer.node_of(torch.where(taken, value, idle))
 
                 node.update_arg(position, map_arg(node.args[position], gated))
 

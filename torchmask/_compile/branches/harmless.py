@@ -105,3 +105,12 @@ def safe_operands(node: Node) -> Iterator[tuple[int, Any]]:
         yield 1, 1
     if name == "bernoulli":  # its probabilities are checked
         yield len(node.args[:2]) - 1, 0
+
+
+def dim_written_by(node: Node, operand: Node) -> Any:
+    """If `operand` is an index of a scatter, the dimension that it runs over."""
+    name, target = _name(node), node.all_input_nodes[0].meta["val"]
+    if name.startswith(("scatter", "index_add", "index_reduce", "index_copy", "index_fill")):
+        return node.args[1] if target.dim() else None
+    indices = next((each for each in node.args if isinstance(each, (list, tuple))), ())
+    return indices.index(operand) if "index_put" in name and operand in indices else None

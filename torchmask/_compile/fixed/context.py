@@ -21,6 +21,7 @@ from torchmask._compile.fixed.counts import Counts
 from torchmask._compile.fixed.layout import Layout, Padded, valid_slots
 from torchmask._compile.fixed.proofs import Knowledge
 from torchmask._compile.notes import USE_A_NUMBER, USE_PACK, Refusal
+from torchmask._compile.spread import in_turn_along
 
 Result = Padded | Sequence[Padded | None] | None
 Rule = Callable[..., Result]
@@ -48,6 +49,7 @@ class Options:
     capacity: int | float | None
     assumed_by_dynamo: list[Any]  # the facts under which the user's own code was traced
     generates_code: bool
+    exports: bool
     messages: list[tuple[Any, set[Any], str]]  # of the user's checks: the fact, and its sites
 
 
@@ -101,6 +103,16 @@ class Context:
     def result(self) -> Any:
         """What the node was traced to return."""
         return self.node.meta.get("val")
+
+    @property
+    def spreads_writes(self) -> bool:
+        return self.options.exports or self.device.type != "cpu"
+
+    def spread_along(self, index: Tensor, dim: int, is_used: Tensor | None, size: Any) -> Tensor:
+        """For a scatter whose unused slots do no harm wherever they write."""
+        if is_used is None or not self.spreads_writes:
+            return index
+        return torch.where(is_used, index, in_turn_along(index, dim, size))
 
     def argument(self, index: int) -> Any:
         """The node behind an argument."""

@@ -88,7 +88,7 @@ class Walk:
     def _tracing_for(self, node: Node, before: Node, side: int) -> Iterator[None]:
         """The block's tensor code joins the graph, and an error in it fails the group of `node`."""
         self._cx.node, self._cx.device, last = node, _device_of(node), before.prev
-        self._cx.checks.sides = self._sides.chain(side)
+        self._cx.checks.sides, self._cx.checks.device = self._sides.chain(side), self._cx.device
         try:
             with self._tracer.in_place_of(before, like=node):
                 yield

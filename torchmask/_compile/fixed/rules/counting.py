@@ -33,7 +33,7 @@ def _bincount(cx: Context, x: Padded, weights: Padded | None = None, minlength: 
         else cx.aligned([x, weights])[0][1]
     )
     bins = torch.zeros(length, dtype=cx.result.dtype, device=cx.device)
-    places = values.clamp(0, length - 1)
+    places = cx.spread_along(values.clamp(0, length - 1), 0, x.valid(), length)
     return Padded.whole(bins.scatter_add(0, places, terms.filled(0).to(bins.dtype)))
 
 
@@ -53,7 +53,8 @@ def _histc(cx: Context, x: Padded, bins: int = 100, min: Any = 0, max: Any = 0) 
     is_inside = valid & (values >= low) & (values <= high)
     places = torch.where(is_inside, (values - low) * bins / (high - low), 0).long()
     counts = values.new_zeros(bins, dtype=torch.int64)
-    return Padded.whole(counts.scatter_add(0, places.clamp(0, bins - 1), is_inside.long()))
+    places = cx.spread_along(places.clamp(0, bins - 1), 0, is_inside, bins)
+    return Padded.whole(counts.scatter_add(0, places, is_inside.long()))
 
 
 def _runs(cx: Context, x: Padded) -> tuple[Padded, Tensor, Padded]:
@@ -62,7 +63,8 @@ def _runs(cx: Context, x: Padded) -> tuple[Padded, Tensor, Padded]:
     own = x.layouts[0]
     starts = own.valid & ((own.iota() == 0) | (x.data != x.data.roll(1)))
     runs = Layout("mask", starts, cx.new_count(starts.sum(), own.slots))
-    lengths = torch.zeros_like(runs.positions).scatter_add(0, runs.positions, own.valid.long())
+    places = cx.spread_along(runs.positions, 0, own.valid, own.slots)
+    lengths = torch.zeros_like(places).scatter_add(0, places, own.valid.long())
     return (
         Padded(x.data, [runs]),
         runs.positions,

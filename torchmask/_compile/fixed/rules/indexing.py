@@ -1,6 +1,7 @@
-"""Gathers and scatters. In padding an index is set to 0, and a write adds nothing or goes to a
-spare row. An index into a padded dimension is a position, and is turned into a slot."""
+"""Gathers and scatters. In padding an index is set to 0, and a write adds nothing or goes to
+spare rows. An index into a padded dimension is a position, and is turned into a slot."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torchmask._compile.fixed.rules.sources import (
     require_rows,
     selected,
 )
+from torchmask._compile.spread import in_turn, in_turn_along
 
 aten = torch.ops.aten
 Indices = list[Any]  # of Padded or None
@@ -106,8 +108,31 @@ def _put_by_mask(
     )
 
 
-def _with_spare_row(data: Tensor, dim: int) -> Tensor:
-    return torch.cat([data, data.narrow(dim, 0, 1)], dim)
+def _spare_rows(cx: Context, size: Any, needed: Any) -> Any:
+    """ONNX forbids writing one place twice. On a GPU it is enough that the spare rows are no more
+    crowded than the real ones under a full mask."""
+    if cx.options.exports:
+        return needed
+    return torch.sym_min(size, needed) if cx.spreads_writes else 1
+
+
+def _with_spare_rows(data: Tensor, dim: int, rows: Any) -> Tensor:
+    shape = list(data.shape)
+    shape[dim] = rows
+    return torch.cat([data, data.new_zeros(shape)], dim)
+
+
+def _spread_out(cx: Context, slots: Indices, valid: Tensor | None, sizes: Any) -> Indices:
+    """`slots`, with those of padding all over a tensor of these sizes."""
+    if valid is None or not cx.spreads_writes:
+        return slots
+    given = [dim for dim, each in enumerate(slots) if each is not None]
+    shape = torch.broadcast_shapes(*(slots[dim].shape for dim in given))
+    places = dict(zip(given, in_turn(shape, [sizes[x] for x in given], cx.device), strict=True))
+    return [
+        torch.where(valid, each, places[dim]) if dim in given else None
+        for dim, each in enumerate(slots)
+    ]
 
 
 def _adding_nothing(valid: Tensor, values: Tensor) -> Tensor:
@@ -136,16 +161,19 @@ def _index_put(
     if valid is None:
         return Padded(cx.op(x.data, slots, new, accumulate), x.layouts)
     if accumulate:
+        slots = _spread_out(cx, slots, valid, x.data.shape)
         valid = valid.view(*valid.shape, *[1] * (len(all_sizes) - start - len(shape)))
         return Padded(cx.op(x.data, slots, _adding_nothing(valid, new), True), x.layouts)
-    dim = next(dim for dim, each in enumerate(slots) if each is not None)
-    size = x.data.shape[dim]
-    # An index that is out of range must stay so, and not land in the spare row.
-    own = torch.where(slots[dim] < 0, slots[dim] - 1, slots[dim] + (slots[dim] >= size))
-    slots[dim] = torch.where(valid, own, size)
-    return Padded(
-        cx.op(_with_spare_row(x.data, dim), slots, new).narrow(dim, 0, size).clone(), x.layouts
-    )
+    dim, *others = (dim for dim, each in enumerate(slots) if each is not None)
+    sizes = list(x.data.shape)
+    size, in_a_row = sizes[dim], math.prod(sizes[each] for each in others)
+    sizes[dim] = spare = _spare_rows(cx, size, (math.prod(shape) + in_a_row - 1) // in_a_row)
+    # An index that is out of range must stay so, and not land in a spare row.
+    own = torch.where(slots[dim] < 0, slots[dim] - spare, slots[dim] + (slots[dim] >= size) * spare)
+    slots = _spread_out(cx, slots, valid, sizes)
+    slots[dim] = torch.where(valid, own, size + slots[dim] if cx.spreads_writes else size)
+    written = cx.op(_with_spare_rows(x.data, dim, spare), slots, new)
+    return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
 
 
 @rule(joint.MASKED_INDEX)
@@ -159,11 +187,12 @@ def _masked_index(cx: Context, x: Padded, mask: Padded, indices: Indices, fill: 
 @rule(joint.MASKED_PUT)
 def _masked_put(cx: Context, x: Padded, mask: Padded, indices: Indices, values: Padded) -> Padded:
     indices, layouts = cx.aligned(indices)
+    slots = _spread_out(cx, _all_slots(cx, x, indices), valid_slots(layouts), x.data.shape)
     layouts = _indexed_dims(x, indices, layouts, x.layouts)[0]
     mask, values = (cx.broadcast_to(each, layouts, ()) for each in (mask, values))
     valid = valid_slots(layouts)
     keep = mask.data if valid is None else mask.data & valid
-    return Padded(cx.op(x.data, keep, _all_slots(cx, x, indices), values.data), x.layouts)
+    return Padded(cx.op(x.data, keep, slots, values.data), x.layouts)
 
 
 @rule(aten.embedding)
@@ -188,6 +217,18 @@ def _gather(cx: Context, x: Padded, dim: int, index: Padded, **options: Any) -> 
     return Padded(data, index.layouts)
 
 
+def _write_along(
+    cx: Context, x: Padded, dim: int, slots: Tensor, valid: Tensor, *args: Any, **options: Any
+) -> Padded:
+    """The operator, with the slots that are not valid sent to spare rows."""
+    size, own_dim = x.data.shape[dim], dim if slots.dim() > 1 else 0
+    spare = _spare_rows(cx, size, slots.shape[own_dim])
+    idle = size + in_turn_along(slots, own_dim, spare) if cx.spreads_writes else size
+    slots = torch.where(valid, slots + (slots >= size) * spare, idle)
+    written = cx.on_data(_with_spare_rows(x.data, dim, spare), dim, slots, *args, **options)
+    return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
+
+
 @rule(aten.scatter, aten.scatter_add.default, aten.scatter_reduce.two)
 def _scatter(
     cx: Context, x: Padded, dim: int, index: Padded, values: Any, *args: Any, **options: Any
@@ -199,12 +240,11 @@ def _scatter(
     else:
         x, index = _beside(cx, dim, x, index)
     slots, valid = _slots(cx, x, dim, index, may_be_negative=False), index.valid([dim])
-    if valid is None:
-        return Padded(cx.on_data(x, dim, slots, values, *args, **options), x.layouts)
-    size = x.data.shape[dim]
-    slots = torch.where(valid, slots + (slots >= size), size)
-    written = cx.on_data(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
-    return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
+    if valid is not None:
+        valid = index.valid() if cx.spreads_writes else valid
+        return _write_along(cx, x, dim, slots, valid, values, *args, **options)
+    slots = cx.spread_along(slots, dim, index.valid(), x.data.shape[dim])  # within padding of `x`
+    return Padded(cx.on_data(x, dim, slots, values, *args, **options), x.layouts)
 
 
 @rule(aten.index_add.default, aten.index_reduce.default)
@@ -214,10 +254,8 @@ def _index_reduce(
     x, values = _beside(cx, dim, x, values)
     layout = index.layouts[0] or values.layouts[dim] or cx.layout_at(index, 0)
     index, values = cx.moved(index, 0, layout), cx.moved(values, dim, layout)
-    slots, size = _slots(cx, x, dim, index, may_be_negative=False), x.data.shape[dim]
-    slots = torch.where(layout.valid, slots + (slots >= size), size)
-    written = cx.on_data(_with_spare_row(x.data, dim), dim, slots, values, *args, **options)
-    return Padded(written.narrow(dim, 0, size).clone(), x.layouts)
+    slots = _slots(cx, x, dim, index, may_be_negative=False)
+    return _write_along(cx, x, dim, slots, layout.valid, values, *args, **options)
 
 
 @rule(aten.searchsorted.Tensor, aten.bucketize.Tensor)

@@ -1,0 +1,37 @@
+"""The rules on CUDA, as Triton kernels in the CUDA graphs of mode="reduce-overhead"."""
+
+import os
+
+import pytest
+import rule_cases
+from cuda_graphs import assert_replays
+from thinning import IN_FULL
+
+ONE_FOR_EACH_FILE_OF_RULES = ["attention", "branches", "images", "distinct", "scatters"]
+ONE_FOR_EACH_FILE_OF_RULES += ["new tensors", "sums", "order", "selections", "writes"]
+_IS_SLOW = "TORCHMASK_STAND_IN" in os.environ and not IN_FULL
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.hardware("torchvision's kernel")] * (name == "boxes"))
+    for name in (ONE_FOR_EACH_FILE_OF_RULES if _IS_SLOW else rule_cases.BODIES)
+]
+
+
+def eager_code_runs(case, arguments):
+    try:
+        case.program(*arguments)
+    except (RuntimeError, IndexError):
+        return False
+    return True
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", NAMES)
+def test_a_replay_follows_new_masks(name):
+    if name == "boxes":
+        pytest.importorskip("torchvision")
+    case = rule_cases.case_of(name, "plain")
+    calls = [each for each in case.calls if eager_code_runs(case, each)]
+    if name in ("scans", "windows", "distances"):  # tracing assumes that something is selected
+        calls = [each for each in calls if each[0].any()]
+    assert len(calls) >= 3
+    assert_replays(case.program, calls)
