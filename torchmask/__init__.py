@@ -5,6 +5,7 @@ import sys
 from torchmask import _rules  # noqa: F401  (it registers them)
 from torchmask._accelerate import accelerate
 from torchmask._compile import Report, compile, explain
+from torchmask._export import export
 from torchmask._library import kernel_set
 from torchmask._normalize import Normalize, normalize, normalize_
 from torchmask._ops.blend import masked_fill, masked_fill_, where
@@ -64,6 +65,7 @@ __all__ = [
     "bool_sum",
     "compile",
     "explain",
+    "export",
     "kernel_set",
     "linear_cross_entropy",
     "mask_indices",

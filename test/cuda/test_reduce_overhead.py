@@ -96,6 +96,14 @@ def test_a_scan_whose_blocks_wait_for_each_other():
     assert "SplitScanGrid" in assert_replays(running_mean, calls((9000, 0, 20000), rows=20000))[0]
 
 
+def test_packed_selections_that_are_joined():
+    def interleaved(x, m, labels):
+        rows = torch.stack([x[m], x.flip(0)[m]], 1).flatten(0, 1)
+        return torch.cat([rows.reshape(-1), rows.new_ones(80)])[:80]
+
+    assert_replays(interleaved, calls(), capacity=1.0)
+
+
 def test_bfloat16():
     def loss(x, m, labels):
         return x[m].float().square().sum() / max(len(x[m]), 1)

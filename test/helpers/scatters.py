@@ -38,7 +38,7 @@ SCATTERS = {
     "histc": lambda out, rows, values: rows.double().histc(len(out), 0, len(out)),
     "runs": lambda out, rows, values: rows.unique(return_counts=True)[1].sum(),
     "a side that is not taken": lambda out, rows, values: (
-        out.index_add(0, rows, values).scatter(0, spread(rows), values)
+        put_elements(out.scatter(0, spread(rows), values), rows, values)
         if len(rows) > 5
         else out + 1
     ),

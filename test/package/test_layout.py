@@ -8,7 +8,7 @@ from tools.toolchain import ROOT
 PACKAGE = ROOT / "torchmask"
 # Each may import only from those before it.
 ORDER = ["_types", "_library", "_compat", "_ops", "_normalize", "_rules", "_accelerate"]
-ORDER += ["_compile", "_verify"]
+ORDER += ["_compile", "_export", "_verify"]
 
 
 def modules_of(part):

@@ -111,12 +111,17 @@ def _check_capacity(name: str, capacity: Any, backend: Backend) -> None:
         raise ValueError(f'{name} needs backend="inductor" or "aot_eager"')
 
 
-def _backend_for(
-    options: dict[str, Any], static: bool, capacity: Any, head_capacity: Any, explains: bool
-) -> Backend:
+def backend_for(
+    options: dict[str, Any],
+    static: bool,
+    capacity: Any,
+    head_capacity: Any,
+    explains: bool = False,
+    kind: Callable[..., Backend] = Backend,
+) -> Any:
     then = options.pop("backend", None) or "inductor"
     then = "inductor" if then == "torchmask" else then
-    made = Backend(then, static, capacity, explains, head_capacity)
+    made = kind(then, static, capacity, explains, head_capacity)
     _check_capacity("capacity", capacity, made)
     _check_capacity("head_capacity", head_capacity, made)
     if hooks.is_on(frames.FEATURE):
@@ -145,7 +150,7 @@ def compile(
         return functools.partial(
             compile, static=static, capacity=capacity, head_capacity=head_capacity, **options
         )
-    own = _backend_for(options, static, capacity, head_capacity, explains=False)
+    own = backend_for(options, static, capacity, head_capacity)
     if not hooks.is_on(frames.FEATURE):
         if static:
             raise RuntimeError(f"{STATIC_REFUSAL} {_MISFIT}")
@@ -167,7 +172,7 @@ def explain(
 
     Like dynamo's own `explain`, it calls `torch.compiler.reset()` before and after.
     """
-    own = _backend_for(options, static, capacity, head_capacity, explains=True)
+    own = backend_for(options, static, capacity, head_capacity, explains=True)
     options["fullgraph"] = False
 
     def run(*args: Any, **kwargs: Any) -> Report:

@@ -86,7 +86,10 @@ def _through_the_stages(
     for each in _graphs_in(module):
         each.recompile()
     with trace.capturing(), _keeping_impure_calls_apart(nodes):
-        return written_inputs.guarding(compiler(module, inputs), backend.static, has_branches)
+        compiled = compiler(module, inputs)
+    if backend.exports:  # as for any exported program, its inputs must not overlap
+        return compiled
+    return written_inputs.guarding(compiled, backend.static, has_branches)
 
 
 def _unchecked_in(nodes: list[Node]) -> list[Entry]:
@@ -172,7 +175,7 @@ def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compi
         if sides:
             trace.retry_without(sides.failures())
             trace.fixed += sides.draws()
-            sides.gate_operands()
+            sides.gate_operands(options.exports)
         gate_gradients(graph, sides, by_results=had_selections or bool(sides))
         if sides:
             sides.remove_marks()

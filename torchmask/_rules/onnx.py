@@ -324,6 +324,11 @@ def _head(input: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) 
     return losses.sum() if sums else losses, input.new_empty(0), *[losses.new_empty(0)] * 2
 
 
+def _stable_sort(self: Tensor, *, stable: Any, dim: int = -1, descending: bool = False) -> Any:
+    """For `torchmask.export`. The exporter lacks this overload, though its TopK is stable."""
+    return torch.ops.aten.sort.default(self, dim, descending)
+
+
 # In-place operators have become their out-of-place forms by then.
 _RULES: dict[str, Callable[..., Any]] = {
     "where": _where,
@@ -361,7 +366,8 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def _table() -> dict[Any, Callable[..., Any]]:
-    return {op: rule for name, rule in _RULES.items() for op in overloads(name)}
+    ours = {op: rule for name, rule in _RULES.items() for op in overloads(name)}
+    return ours | {torch.ops.aten.sort.stable: _stable_sort}
 
 
 onnx.add_decompositions(_table)

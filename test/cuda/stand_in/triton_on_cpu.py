@@ -9,6 +9,7 @@ import ctypes
 import aten_on_cpu
 import numpy as np
 import torch
+import torch._inductor.config
 import torch.utils._triton
 import triton.language as tl
 import triton_language
@@ -55,5 +56,6 @@ def _launch(kernel, *args, stream, **options):
 
 
 CachingAutotuner.precompile, CachingAutotuner.run = _compile, _launch
+torch._inductor.config.shape_padding = False  # it would time matrix products to decide
 triton_helpers.set_driver_to_gpu = lambda: None
 torch.utils._triton.triton_hash_with_backend = lambda: "stand-in"

@@ -26,14 +26,16 @@ def _needs_its_side(node: Node) -> bool:
 
 
 def _idle_index(tracer: joint.Tracer, node: Node, operand: Node, index: Tensor) -> Tensor | None:
-    """On a GPU, what takes the place of an index that `node` writes by."""
-    dim = harmless.dim_written_by(node, operand)
-    if dim is None or index.is_cpu or index.dim() == 0:
+    """If `node` writes by this index, one that spreads those writes."""
+    dims = harmless.dims_written_by(node)
+    if operand not in dims or index.dim() == 0:
         return None
-    size = torch.sym_max(tracer.adopt(node.all_input_nodes[0]).shape[dim], 1)
+    shape = tracer.adopt(node.all_input_nodes[0]).shape
+    sizes = [torch.sym_max(shape[dim], 1) for dim in dims.values()]
     if node.args[2] is operand and index.dim() > 1:
-        return in_turn_along(index, dim, size)
-    return in_turn(index.shape, [size], index.device)[0].to(index.dtype)
+        return in_turn_along(index, dims[operand], sizes[0])
+    together = torch.broadcast_shapes(*(tracer.adopt(each).shape for each in dims))
+    return in_turn(together, sizes, index.device)[list(dims).index(operand)].to(index.dtype)
 
 
 class Sides:
@@ -129,28 +131,27 @@ class Sides:
             if seeded in getattr(x.target, "tags", ()) and harmless.draws(x)
         ]
 
-    def gate_operands(self) -> None:
+    def gate_operands(self, exports: bool) -> None:
         """Where its side is not taken, an assert holds, an index is in range and a divisor is 1."""
         tracer = joint.Tracer(self._graph)
+
+        def gated(node: Node, safe: Any, operand: Node) -> Node:
+            if not isinstance(operand.meta.get("val"), Tensor):
+                return operand
+            with tracer.in_place_of(node, like=node):
+                taken, value = tracer.adopt(self.taken(side_of(node))), tracer.adopt(operand)
+                spreads = exports or not value.is_cpu
+                idle = _idle_index(tracer, node, operand, value) if spreads else None
+                idle = value.new_full((), safe) if idle is None else idle
+                return tracer.node_of(torch.where(taken, value, idle))
+
         for node in self._nodes_on_sides():
             marker = self._markers[side_of(node)]
             if node.target is joint.ASSERT and node < marker:
                 marker.append(node)
             for position, safe in harmless.safe_operands(node):
-
-                def gated(operand: Node, node: Node = node, safe: Any = safe) -> Node:
-                    if not isinstance(operand.meta.get("val"), Tensor):
-                        return operand
-                    with tracer.in_place_of(node, like=node):
-                        taken, value = (
-                            tracer.adopt(self.taken(side_of(node))),
-                            tracer.adopt(operand),
-                        )
-                        idle = _idle_index(tracer, node, operand, value)
-                        idle = value.new_full((), safe) if idle is None else idle
-                        return tracer.node_of(torch.where(taken, value, idle))
-
-                node.update_arg(position, map_arg(node.args[position], gated))
+                gate = functools.partial(gated, node, safe)
+                node.update_arg(position, map_arg(node.args[position], gate))
 
     def remove_marks(self) -> None:
         graph, find = self._graph, functools.partial(self._graph.find_nodes, op="call_function")

@@ -107,10 +107,10 @@ def safe_operands(node: Node) -> Iterator[tuple[int, Any]]:
         yield len(node.args[:2]) - 1, 0
 
 
-def dim_written_by(node: Node, operand: Node) -> Any:
-    """If `operand` is an index of a scatter, the dimension that it runs over."""
-    name, target = _name(node), node.all_input_nodes[0].meta["val"]
+def dims_written_by(node: Node) -> dict[Any, Any]:
+    """For a scatter, the dimension that each of its indices runs over."""
+    name = _name(node)
     if name.startswith(("scatter", "index_add", "index_reduce", "index_copy", "index_fill")):
-        return node.args[1] if target.dim() else None
+        return {node.args[2]: node.args[1]} if node.all_input_nodes[0].meta["val"].dim() else {}
     indices = next((each for each in node.args if isinstance(each, (list, tuple))), ())
-    return indices.index(operand) if "index_put" in name and operand in indices else None
+    return {x: dim for dim, x in enumerate(indices) if x and "index_put" in name}

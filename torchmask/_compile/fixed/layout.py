@@ -41,7 +41,7 @@ class Layout:
 
     def slots_of(self, positions: Tensor) -> Tensor:
         """Never out of range, even where a check on the count is about to fail."""
-        positions = positions.clamp(0, self.slots - 1)
+        positions = within(positions, self.slots)
         return (
             positions if self.is_packed else self.order[positions.flatten()].view(positions.shape)
         )
@@ -92,6 +92,14 @@ class Padded:
         layouts = list(self.layouts)
         layouts[dim] = layout
         return Padded(self.data if data is None else data, layouts)
+
+
+def within(index: Tensor, size: Any) -> Tensor:
+    """`index`, clamped. On a GPU, inductor folds a clamp of an arange into its address arithmetic,
+    and then fails on that beside a `cat`. It leaves a `where` alone."""
+    if index.is_cpu:
+        return index.clamp(0, size - 1)
+    return torch.where(index < size, torch.where(index < 0, 0, index), size - 1)
 
 
 def valid_slots(layouts: Sequence[Any], dims: Iterable[int] | None = None) -> Tensor | None:

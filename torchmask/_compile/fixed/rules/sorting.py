@@ -23,9 +23,23 @@ def sort(
 ) -> list[Padded]:
     x = cx.compacted(x, dim)
     is_real = x.data.is_floating_point()
+    if is_real and not descending and cx.options.exports and x.layouts[dim]:
+        return _sort_without_new_nans(cx, x, dim)
     last = math.nan if is_real and not descending else extreme(x.data.dtype, not descending)
     ordered = x.filled(last, x.dims(dim)).sort(dim=dim, descending=descending, stable=True)
     return [Padded(each, x.layouts) for each in ordered]
+
+
+def _sort_without_new_nans(cx: Context, x: Padded, dim: int) -> list[Padded]:
+    """ONNX leaves the place of a NaN open, so padding is infinite. Real NaNs then follow it."""
+    own, values = x.layouts[dim], x.filled(math.inf, x.dims(dim))
+    numbers = cx.tensor(own.length) - values.isnan().sum(dim, keepdim=True)
+    slots = along(own.iota(), dim, x.ndim)
+    sources = torch.where(slots < numbers, slots, slots + own.slots - cx.tensor(own.length))
+    sources = torch.where(sources < own.slots, sources, sources - own.slots + numbers)
+    return [
+        Padded(each.gather(dim, sources), x.layouts) for each in values.sort(dim=dim, stable=True)
+    ]
 
 
 @rule(aten.topk)

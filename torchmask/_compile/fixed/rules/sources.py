@@ -12,6 +12,7 @@ from torchmask._compile.fixed import bools, bounds
 from torchmask._compile.fixed.context import Context, Result, is_dynamic, rule
 from torchmask._compile.fixed.layout import Layout, Padded
 from torchmask._compile.graph import rows_within
+from torchmask._compile.notes import OVER_CAPACITY
 from torchmask._library import ops
 
 aten = torch.ops.aten
@@ -44,10 +45,7 @@ def within_capacity(cx: Context, layout: Layout) -> Layout:
 
     def make() -> Layout:
         rows = rows_within(capacity, layout.slots)
-        cx.checks.require(
-            layout.length <= symbols.expression(rows),
-            "a mask selects more positions than capacity allows",
-        )
+        cx.checks.require(layout.length <= symbols.expression(rows), OVER_CAPACITY)
         return cx.packed(layout.length, rows)
 
     return cx.once(("capacity", layout), make)

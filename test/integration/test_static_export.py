@@ -1,0 +1,271 @@
+"""torchmask.export: fixed shapes, and eager code's results on other inputs than the examples."""
+
+import copy
+import io
+import warnings
+from collections import namedtuple
+
+import layouts
+import pytest
+import rule_cases
+import scatters
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn import functional
+from torch.testing import assert_close
+
+import torchmask
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+Result = namedtuple("Result", "pooled out")
+torch.utils._pytree._register_namedtuple(Result, serialized_type_name="test.Result")
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+class Refiner(nn.Module):
+    """Works on the rows that a mask picks, and skips that if there are none."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 4))
+        self.register_buffer("shift", torch.randn(4))
+        self.scale = torch.tensor(0.5)
+
+    def forward(self, x, mask, *, power=1):
+        rows = self.layers(x[mask]) * self.scale + self.shift
+        out = x.clone()
+        out[mask] = rows.flip(0) ** power
+        pooled = rows.amax(0) / len(rows) ** 0.5 if mask.any() else x.new_zeros(4)
+        return Result(pooled, out)
+
+
+def arguments(count=3, rows=8):
+    return torch.randn(rows, 4), torch.randperm(rows) < count
+
+
+def assert_fixed(program):
+    assert not any(free_unbacked_symbols(node.meta.get("val")) for node in program.graph.nodes)
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
+def in_onnxruntime(program):
+    pytest.importorskip("onnxruntime")
+    return torch.onnx.export(program, dynamo=True, verbose=False)
+
+
+def in_aotinductor(program, folder):
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "a.pt2"))
+    return torch._inductor.aoti_load_package(path)
+
+
+@pytest.fixture(params=["as it is", "reloaded", "AOTInductor", "onnxruntime"])
+def deploy(request, tmp_path):
+    return {
+        "as it is": lambda program: program.module(),
+        "reloaded": lambda program: reloaded(program).module(),
+        "AOTInductor": lambda program: in_aotinductor(reloaded(program), tmp_path),
+        "onnxruntime": lambda program: in_onnxruntime(reloaded(program)),
+    }[request.param]
+
+
+@pytest.mark.filterwarnings("ignore:torchmask. ONNX has no asserts")
+@pytest.mark.parametrize("capacity", [None, 6])
+def test_a_model_follows_new_masks_and_sizes(deploy, capacity):
+    model, rows = Refiner().eval(), Dim("rows", min=6, max=64)
+    program = torchmask.export(
+        model, arguments(), capacity=capacity, dynamic_shapes={"x": {0: rows}, "mask": {0: rows}}
+    )
+    assert_fixed(program)
+    run = deploy(program)
+    for given in (arguments(0), arguments(1), arguments(5, 21), arguments(6, 6)):
+        assert_close(tuple(run(*given)), tuple(model(*given)))
+
+
+def test_it_keeps_the_names_and_structure_and_leaves_the_module_alone():
+    model = Refiner().eval()
+    model.register_forward_hook(lambda module, args, result: result._replace(out=result.out + 1))
+    before = dict(vars(model))
+    program = torchmask.export(model, arguments(), {"power": 2}, strict=True)
+    assert vars(model) == before and len(model._forward_hooks) == 1
+    assert_close(dict(program.state_dict), dict(model.state_dict()))
+    assert program.graph_signature.user_inputs[:2] == ("x", "mask")
+    given = arguments(5)
+    result = program.module()(*given, power=2)
+    assert isinstance(result, Result) and not result.out.requires_grad
+    assert_close(result, model(*given, power=2))
+
+
+def test_writes_happen_when_the_program_runs_and_not_before():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x, mask):
+            self.total += x[mask].square().sum(0)
+            x[mask] = x[mask].cumsum(0)
+            return x, self.total * 2, None, 3
+
+    model, examples = Counter(), arguments()
+    eager, saved = copy.deepcopy(model), copy.deepcopy(examples)
+    run = reloaded(torchmask.export(model, examples)).module()
+    assert_close((examples, model.total), (saved, torch.zeros(4)))
+    for count in (2, 5):
+        ours = arguments(count)
+        theirs = copy.deepcopy(ours)
+        assert_close((run(*ours), ours, run.total), (eager(*theirs), theirs, eager.total))
+
+
+@pytest.mark.parametrize("name", [name for name in rule_cases.BODIES if name != "boxes"])
+def test_each_rule_is_saved_and_loaded(name):
+    case = rule_cases.case_of(name, "plain")
+    program = reloaded(torchmask.export(Calling(case.program), case.calls[0]))
+    assert_fixed(program)
+    for given in case.calls[3:]:
+        assert_close(program.module()(*given), case.program(*given))
+
+
+@pytest.mark.parametrize("name", scatters.SCATTERS)
+def test_no_scatter_writes_a_place_twice_for_its_padding(name):
+    """ONNX forbids that where writes do not add up."""
+    function, crowds = scatters.program_of(name), []
+    program = torchmask.export(Calling(function), scatters.arguments(9))
+    for count in (3, 0, 64):
+        given = scatters.arguments(count)
+        [result] = scatters.CrowdCounter(program.graph_module, crowds).run(*given)
+        assert_close(result, function(*given))
+    adds_up = name in ("accumulating", "index_add", "bincount", "histc", "runs")
+    assert max(crowds, default=1) <= 1 + adds_up
+
+
+def test_scatters_and_gathers_in_onnxruntime():
+    functions = list(map(scatters.program_of, scatters.SCATTERS))
+    model = Calling(lambda x, *rest: [each(x.float(), *rest) for each in functions])
+    run = in_onnxruntime(torchmask.export(model, scatters.arguments(9)))
+    for count in (3, 0, 64):
+        given = scatters.arguments(count)
+        assert_close(list(run(*given)), model(*given))
+
+
+def test_sorts_pooling_and_nested_selections_in_onnxruntime():
+    def step(x, m):
+        s = x[m]
+        ordered = s.round().sort(dim=0, stable=True)
+        pooled = functional.max_pool2d(s.view(-1, 1, 2, 2), 2, return_indices=True)
+        ranked = (ordered.values + ordered.indices) * torch.arange(len(s))[:, None]
+        return ranked.sum(0), s.median(), s[s > 0].sum(), s.min(), *(x.sum() for x in pooled)
+
+    program = torchmask.export(Calling(step), arguments())
+    run = in_onnxruntime(program)
+    for given in map(arguments, (1, 4, 8)):
+        assert_close(tuple(run(*given)), step(*given))
+
+
+def test_a_sort_keeps_nans_last_and_infinities_before_its_padding():
+    def step(x, m):
+        return [layouts.at_each_position(each) for each in x[m].sort(dim=0, stable=True)]
+
+    run = torchmask.export(Calling(step), arguments()).module()
+    for x, m in map(arguments, (0, 1, 4, 7, 8)):
+        x = x.masked_fill(x > 0.7, torch.nan).masked_fill(x < -0.7, torch.inf)
+        assert_close(run(x, m), step(x, m), equal_nan=True)
+
+
+def test_a_float64_number_is_an_input_and_never_a_constant():
+    given = *arguments(), torch.tensor(2.0).double()
+    run = torchmask.export(Calling(lambda x, m, scale: x[m].sum() * scale), given).module()
+    x, m = arguments(5)
+    assert_close(run(x, m, -given[2]), x[m].sum() * -given[2])
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        torchmask.export(Calling(lambda x, m, s: x[m].sum() if s.item() > 1 else x[0, 0]), given)
+
+
+def test_a_count_over_capacity_is_an_error(tmp_path):
+    program = reloaded(torchmask.export(Refiner().eval(), arguments(), capacity=4))
+    with pytest.raises(RuntimeError, match="more positions than capacity"):
+        program.module()(*arguments(5))
+    with pytest.raises(RuntimeError):  # a package keeps the message to itself
+        in_aotinductor(program, tmp_path)(*arguments(5))
+
+
+@pytest.mark.parametrize(
+    ("function", "capacity", "warning"),
+    [
+        (lambda x, m: x[m].tanh().sum(0), 4, "loses rows"),
+        (lambda x, m: (x[m] * x[~m]).sum(0), None, "must select the same number.*silently wrong"),
+        (lambda x, m: x[m].tanh().amax(0), None, None),
+    ],
+)
+def test_onnx_warns_where_a_lost_assert_hides_a_wrong_answer(function, capacity, warning):
+    program = reloaded(torchmask.export(Calling(function), arguments(4), capacity=capacity))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torchmask")
+        with pytest.warns(UserWarning, match=warning) if warning else warnings.catch_warnings():
+            in_onnxruntime(program)
+
+
+def test_a_refusal_is_that_of_static_true():
+    model = Calling(lambda x, m: x[m].unique(dim=0).sum())
+    with pytest.raises(RuntimeError) as compiling:
+        torchmask.compile(model, static=True)(*arguments())
+    with pytest.raises(RuntimeError, match="has no rule") as exporting:
+        torchmask.export(model, arguments())
+    assert str(exporting.value).splitlines()[:2] == str(compiling.value).splitlines()[:2]
+
+
+def test_a_result_whose_size_depends_on_data_is_refused():
+    with pytest.raises(RuntimeError, match=r"static=True.*\n.*torchmask.pack"):
+        torchmask.export(Calling(lambda x, m: x[m]), arguments())
+
+
+def test_a_choice_on_a_dynamic_size_stays_a_condition():
+    model = Calling(lambda x, m: x[m].exp().sum(0) if len(x) > 5 else x[0])
+
+    def exported(rows):
+        return torchmask.export(model, arguments(), dynamic_shapes=[({0: rows}, {0: rows})])
+
+    with pytest.raises(RuntimeError, match="Constraints violated"):
+        exported(Dim("rows", max=64))
+    run, given = exported(Dim.DYNAMIC).module(), arguments(rows=6)
+    assert_close(run(*given), model(*given))
+    with pytest.raises((RuntimeError, AssertionError), match=r"\b[56]\b"):
+        run(*arguments(rows=5))
+
+
+@pytest.mark.parametrize("model", [nn.Identity(), nn.Linear(4, 2)], ids=["no operator", "no mask"])
+def test_a_module_without_masks(model):
+    x = torch.randn(3, 4)
+    for _ in range(10):  # more often than dynamo compiles one function
+        program = torchmask.export(model, (x,))
+    assert_close(program.module()(-x), model(-x))
+
+
+@pytest.mark.parametrize(
+    ("module", "args", "options", "error", "message"),
+    [
+        (torch.sin, (), {}, TypeError, "must be an nn.Module"),
+        (nn.ReLU(), torch.ones(2), {}, TypeError, "args must be a tuple"),
+        (nn.ReLU(), (torch.ones(2),), {"capacity": 0}, ValueError, "capacity must be"),
+        (nn.ReLU(), (torch.ones(2),), {"static": True}, TypeError, "static"),
+        (nn.ReLU(), (), {"preserve_module_call_signature": ("a",)}, ValueError, "flat graph"),
+        (Calling(abs), (3,), {"dynamic_shapes": [(Dim.DYNAMIC,)]}, ValueError, "an int cannot"),
+    ],
+)
+def test_bad_arguments(module, args, options, error, message):
+    with pytest.raises(error, match=message):
+        torchmask.export(module, args, **options)

@@ -1,0 +1,153 @@
+"""`torchmask.export`: has static=True compile a module, and torch.export trace the result.
+
+So the program comes from the very stages that docs/compiler.md describes, with the same refusals.
+"""
+
+import contextlib
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from torchmask._compat import export as compat
+from torchmask._compat import frames, onnx, trees
+from torchmask._compile import Backend, backend_for
+from torchmask._compile.notes import ASSUMED, OVER_CAPACITY
+from torchmask._export.portable import Portable
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Compiled(Exception):
+    """Ends the call that has compiled the module before its graph runs, and writes to anything."""
+
+
+class _Exporter(Backend):
+    exports = True
+    has_compiled = False
+    conditions: list[str]
+
+    def __call__(self, module: GraphModule, inputs: list[Any], **options: Any) -> Any:  # type: ignore[override]
+        compiled = super().__call__(module, inputs, **options)
+        self.conditions = compat.conditions_on_sizes(frames.current_steering().frame.shape_env)
+
+        def run(*inputs: Any) -> Any:
+            if not self.has_compiled:
+                raise _Compiled
+            with Portable():
+                results = compiled(*inputs)
+            # The graph has no backward of its own, and autograd's would see the padding.
+            return [each.detach() if isinstance(each, Tensor) else each for each in results]
+
+        return run
+
+
+def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module(*args, **kwargs)
+
+
+def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    """It has the parameters, buffers and signature of `module`."""
+    twin = copy.copy(module)
+    compat.drop_hooks(twin)  # `forward` has them
+    twin.forward = functools.wraps(module.forward)(forward)
+    return twin
+
+
+def _marked(module: nn.Module, given: Arguments, dynamic_shapes: Any) -> Arguments:
+    """Aliases of the arguments, for dynamo. `dynamic_shapes` has many forms, so torch reads it."""
+    aliases = trees.tree_map(lambda x: x.detach() if isinstance(x, Tensor) else x, given)
+    if dynamic_shapes is None:
+        return aliases
+
+    def mark(alias: Any, traced: Any) -> None:
+        if isinstance(traced, torch.SymInt):
+            raise ValueError("export: an int cannot be dynamic. Pass a tensor in its place.")
+        if isinstance(alias, Tensor):
+            dims = [dim for dim, size in enumerate(traced.shape) if not isinstance(size, int)]
+            compat.mark_dynamic(alias, dims)
+
+    def mark_all(*args: Any, **kwargs: Any) -> None:
+        trees.tree_map(mark, aliases, (args, kwargs))
+
+    torch.export.export(_with_forward(module, mark_all), *given, dynamic_shapes=dynamic_shapes)
+    return aliases
+
+
+def _compile(module: nn.Module, given: Arguments, backend: _Exporter) -> Callable[..., Any] | None:
+    """A function like `_call` that runs the static graph. None if `module` has no operator."""
+    # Dynamo keeps its graphs with a function's code and globals, so these are new each time.
+    own = FunctionType(_call.__code__.replace(), dict(globals()))
+    rewritten: list[CodeType] = []
+
+    def note(code: CodeType, new: CodeType) -> None:
+        if code is own.__code__:
+            rewritten.append(new)
+
+    with compat.noting_bytecode(note), contextlib.suppress(_Compiled):
+        torch.compile(own, backend=backend, fullgraph=True, dynamic=False)(module, *given)
+        return None
+    backend.has_compiled = True
+    return FunctionType(rewritten[-1], own.__globals__)
+
+
+@torch.no_grad()
+def export(
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    capacity: int | float | None = None,
+    **options: Any,
+) -> "ExportedProgram":
+    """`torch.export.export` for inference, with the fixed shapes of `compile(static=True)`.
+
+    No size in the program depends on data, or it raises the RuntimeError that `static=True` does.
+    `capacity` is that of `compile`. The other options are those of `torch.export.export`.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"export: module must be an nn.Module, but is {type(module).__name__}")
+    if not isinstance(args, tuple):
+        raise TypeError(f"export: args must be a tuple, but is {type(args).__name__}")
+    if options.get("preserve_module_call_signature"):
+        raise ValueError("export: the program is one flat graph, so it preserves no module's call")
+    options.pop("strict", None)  # dynamo reads the code in any case
+    given = args, dict(kwargs or {})
+    backend = backend_for({"backend": "aot_eager"}, True, capacity, None, kind=_Exporter)
+    run = _compile(module, _marked(module, given, options.get("dynamic_shapes")), backend)
+    if run is None:
+        return torch.export.export(module, *given, strict=False, **options)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        arguments = {"module": module, "args": args, "kwargs": kwargs}
+        for condition in backend.conditions:
+            if not compat.holds(condition, arguments):
+                raise RuntimeError(f"export: the graph needs {condition}, which does not hold")
+        return run(**arguments)
+
+    return torch.export.export(_with_forward(module, forward), *given, strict=False, **options)
+
+
+def _warn_of_dropped_checks(messages: list[str]) -> None:
+    """Of those whose failure eager code would have got past with a right answer."""
+    if any(each.endswith(OVER_CAPACITY) for each in messages):
+        warnings.warn(
+            "torchmask: ONNX has no asserts, so where a mask selects more than `capacity`, this "
+            "model silently loses rows. Bound the count yourself, or export without capacity.",
+            stacklevel=2,
+        )
+    for assumed in dict.fromkeys(each for each in messages if each.endswith(ASSUMED)):
+        message = f"{assumed}. ONNX has no asserts, so this model is silently wrong otherwise."
+        warnings.warn(message, stacklevel=2)
+
+
+onnx.watch_dropped_asserts(_warn_of_dropped_checks)

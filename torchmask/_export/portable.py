@@ -1,0 +1,60 @@
+"""Rewrites a static graph as it runs, so that more runtimes can take the program.
+
+Inductor's decompositions, which the rules are written for, leave operators that ONNX lacks.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+aten = torch.ops.aten
+
+
+def _iota(length: Any, *, start: Any, step: Any, requires_grad: bool, **options: Any) -> Tensor:
+    return torch.arange(length, **options) * step + start
+
+
+def _divide(a: Tensor, b: Any) -> Tensor:
+    is_whole = not (a.is_floating_point() or a.is_complex())
+    return torch.div(a, b, rounding_mode="trunc" if is_whole else None)
+
+
+def _max_pool(x: Tensor, kernel: list[int], *options: Any) -> Any:
+    """Its indices stand in for the offsets, which only the step back to indices reads."""
+    return getattr(aten, f"max_pool{len(kernel)}d_with_indices")(x, kernel, *options)
+
+
+def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """onnxruntime has no Where for bools."""
+    if a.dtype == b.dtype == torch.bool:
+        return (condition & a) | (~condition & b)
+    return torch.where(condition, a, b)
+
+
+def _over_named_dims(op: Any, x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    return op(x, dim or list(range(x.dim())), keepdim)
+
+
+# By name, since some exist only once inductor is loaded.
+_PORTABLE: dict[str, Callable[..., Any]] = {
+    "prims.iota.default": _iota,
+    "prims.rev.default": torch.flip,
+    "prims.convert_element_type.default": lambda x, dtype: x.to(dtype, copy=True),
+    "prims.device_put.default": lambda x, device, *rest: x.to(device, copy=True),
+    "prims.div.default": _divide,
+    "prims.fma.default": lambda a, b, c: a * b + c,
+    "prims._low_memory_max_pool_with_offsets.default": _max_pool,
+    "prims._low_memory_max_pool_offsets_to_indices.default": lambda indices, *rest: indices,
+    "aten.where.self": _where,
+    "aten.amax.default": partial(_over_named_dims, aten.amax.default),
+    "aten.amin.default": partial(_over_named_dims, aten.amin.default),
+}
+
+
+class Portable(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _PORTABLE.get(str(func), func)(*args, **(kwargs or {}))
