@@ -1,12 +1,9 @@
 """Times the CUDA kernels beside stock PyTorch, CUB, graph replay and a device-to-device copy."""
 
-import argparse
 import ctypes
-import json
 import os
 import subprocess
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -17,9 +14,10 @@ import torch
 from torch import Tensor
 
 import torchmask
+from bench import gpu_report
+from bench.gpu_report import target
 from bench.inputs import COMPOSED, MEAN, MEGA, STD, random_mask, values, with_backward
 from bench.measure import LIMIT, OURS, STOCK, Case, Contender, capture, measure
-from examples import train_depth
 from tools import toolchain
 
 COPY = f"{LIMIT}: copy_"
@@ -147,28 +145,38 @@ def sparse_indices(nbytes: int) -> Work:
     return Work(contenders, mask.nbytes + 8 * size)
 
 
-def training_step(nbytes: int) -> Work:
-    """Stock cannot capture it. Its loss and gradients are eager, and ours are also replayed."""
-    # Linear layers over pixels, since the stand-in cannot rehearse a convolution.
-    nn, images = torch.nn, torch.rand(max(nbytes >> 24, 1), 3, 64, 64)
-    layers = nn.Sequential(nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 1), nn.Softplus())
-    depth = (images[:, :1] + 1) * random_mask(len(images), 1, 64, 64)
+def pack_samples(samples: int, width: int, nbytes: int) -> Work:
+    x = values(samples, max(nbytes // (4 * samples * width), 1), width)
+    mask = random_mask(*x.shape[:2])
+    size = int(mask.sum(1).max())
 
-    def model(images: Tensor) -> Tensor:
-        return layers(images.movedim(1, -1)).movedim(-1, 1)
+    def stock() -> Tensor:
+        order = mask.logical_not().argsort(dim=1, stable=True)[:, :size]
+        rows = x.gather(1, order[..., None].expand(-1, -1, width))
+        return rows.where(mask.gather(1, order)[..., None], 0)
 
-    def step(loss_of: Callable[..., Tensor]) -> list[Tensor]:
-        loss = loss_of(model, images, depth)
-        return [loss.detach(), *torch.autograd.grad(loss, list(layers.parameters()))]
-
-    backend = "aot_eager" if nbytes <= MEGA else "inductor"  # a rehearsal has no Triton
     contenders: dict[str, Contender] = {
-        OURS: partial(
-            step, torchmask.compile(train_depth.depth_loss, backend=backend, static=True)
-        ),
-        STOCK: partial(step, train_depth.depth_loss),
+        OURS: lambda: torchmask.pack(x, mask, size, batch_dims=1)[0],
+        STOCK: stock,
     }
-    return Work(contenders, None, {STOCK: 1}, tolerance=1e-2)
+    packed = samples * size * width * 4
+    return Work(contenders, mask.nbytes + packed + (x.nbytes if width == 1 else packed), {STOCK: 1})
+
+
+def softmax(length: int, trains: bool, nbytes: int) -> Work:
+    x = (values(max(nbytes // (4 * length), 1), length) / 20).requires_grad_(trains)
+    mask, weights = random_mask(*x.shape), values(length) / 100
+
+    def stock(x: Tensor) -> Tensor:
+        return x.masked_fill(~mask, -torch.inf).softmax(-1)
+
+    def run(function: Callable[[Tensor], Tensor]) -> Contender:
+        # Without weights the gradient would be 0.
+        return with_backward(lambda x: function(x) * weights, x) if trains else partial(function, x)
+
+    contenders = {OURS: run(lambda x: torchmask.masked_softmax(x, mask)), STOCK: run(stock)}
+    moved = None if trains else mask.nbytes + 2 * x.nbytes
+    return Work(contenders, moved, {STOCK: 1}, tolerance=1e-5)
 
 
 def fill_attention_scores(length: int, nbytes: int) -> Work:
@@ -222,6 +230,11 @@ WORK: dict[str, Callable[[int], Work]] = {
     "pack, float32": pack_beside_cub,
     "masked_scatter, float32": masked_scatter,
     "pack, bfloat16 rows": pack_rows,
+    "pack by sample, 4 long ones": partial(pack_samples, 4, 1),
+    "pack by sample, 64 of rows": partial(pack_samples, 64, 256),
+    "masked_softmax, rows of 1024": partial(softmax, 1024, False),
+    "masked_softmax, rows of 50257": partial(softmax, 50257, False),
+    "masked_softmax, forward and backward": partial(softmax, 1024, True),
     "pack, bfloat16": partial(pack_elements, torch.bfloat16),
     "pack, uint8": partial(pack_elements, torch.uint8),
     "where, float32": where,
@@ -235,7 +248,6 @@ WORK: dict[str, Callable[[int], Work]] = {
     "normalize, float32": partial(normalize, torch.float32, torch.contiguous_format),
     "normalize, interleaved uint8": partial(normalize, torch.uint8, torch.channels_last),
     "image merge, forward and backward": image_merge,
-    "training step of a depth model": training_step,
 }
 
 
@@ -272,12 +284,8 @@ def peak_scratch(run: Contender) -> int:
     return statistics["requested_bytes.all.peak"] - statistics["requested_bytes.all.current"]
 
 
-def target(name: str, value: float, bound: float, at_least: bool = True) -> dict[str, Any]:
-    met = value >= bound if at_least else value <= bound
-    return {"name": name, "value": value, "least" if at_least else "most": bound, "met": met}
-
-
-def run_work(name: str, nbytes: int) -> dict[str, Any]:
+def run_work(name: str, rehearse: bool) -> dict[str, Any]:
+    nbytes = MEGA if rehearse else 256 * MEGA
     with torch.device("cuda"):
         work = WORK[name](nbytes)
         source = torch.zeros(nbytes, dtype=torch.uint8)
@@ -306,47 +314,12 @@ def run_work(name: str, nbytes: int) -> dict[str, Any]:
             target("share of stock's scratch", ours / theirs, work.scratch_target, False)
         )
     return {
+        "bytes": nbytes,
         "moved_bytes": work.moved_bytes,
         "timings": {who: asdict(timing) for who, timing in timings.items()},
         "targets": targets,
     }
 
 
-def show(name: str, result: dict[str, Any]) -> None:
-    print(name)
-    for who, timing in result["timings"].items():
-        print(f"  {who:<32} {timing['seconds'] * 1e6:10.1f} us  x{timing['ratio']:.2f}")
-    for each in result["targets"]:
-        bound = each.get("least", each.get("most"))
-        verdict = "met" if each["met"] else "MISSED"
-        print(f"  {each['name']:<32} {each['value']:10.3f}     target {bound:.2f}: {verdict}")
-    sys.stdout.flush()
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, required=True, help="where to save the results")
-    parser.add_argument(
-        "--rehearse", action="store_true", help="use small tensors: the figures mean nothing"
-    )
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU; tools/gpu_check.py --rehearse runs this without one")
-    nbytes, hardware = MEGA if arguments.rehearse else 256 * MEGA, torch.cuda.get_device_name()
-    results: dict[str, Any] = {}
-    report = {"gpu": hardware, "torch": torch.__version__, "bytes": nbytes, "results": results}
-    print(f"GPU: {hardware}")
-    torch.manual_seed(0)
-    for name in WORK:
-        try:
-            results[name] = run_work(name, nbytes)
-            show(name, results[name])
-        except Exception as error:  # GPU time is scarce, so the other results are still wanted
-            traceback.print_exc()
-            results[name] = {"error": repr(error)}
-        arguments.json.write_text(json.dumps(report, indent=1))
-    return int(any("error" in result for result in results.values()))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(gpu_report.main(__doc__, {name: partial(run_work, name) for name in WORK}))

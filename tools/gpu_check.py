@@ -1,6 +1,8 @@
-"""Builds torchmask in place, then tests and times it on a GPU. Works offline, within 8 minutes."""
+"""Builds torchmask in place, then tests and times it on a GPU. It needs no network."""
 
 import argparse
+import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -16,10 +18,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-TOTAL_SECONDS = 470
-BENCHMARK_SECONDS = 90
+# The stages of a group run together. Each group gets its share of the time that is left, and so
+# whatever an earlier one did not use.
+GROUPS = {
+    ("steps",): 3,
+    ("compiled",): 3,
+    ("operators", "memcheck", "racecheck"): 2,
+    ("kernels",): 1,
+}
+STAGES = [name for group in GROUPS for name in group]
+SECONDS_TO_WIND_UP = 15
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda"]
+PYTEST += ["-p", "tools.instant_failures", "-o", "faulthandler_timeout=120"]
 SMALL_SET = [*PYTEST, "test/cuda/test_device.py", "-k", "small_set"]
+COMPILER_TESTS = ["test/cuda", "test/sweep", "test/compile"]
 DESCRIBE = """
 import torch
 assert torch.cuda.is_available(), "torch sees no GPU; --rehearse runs without one"
@@ -33,7 +45,6 @@ class Stage:
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     runs_tests: bool = False
-    seconds_to_spare: float = 0  # for the stages after it
 
 
 @dataclass
@@ -51,26 +62,56 @@ def sanitizer(tool: str, python: list[str], rehearse: bool) -> Stage:
     command = [*python, *SMALL_SET] if rehearse else [program, *options, *python, *SMALL_SET]
     # In torch's pool, an overrun would land in another tensor and go unseen.
     unpooled = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return Stage(
-        f"{tool}-workload" if rehearse else tool, command, unpooled, True, BENCHMARK_SECONDS
-    )
+    return Stage(tool, command, unpooled, runs_tests=True)
 
 
-def plan(out: Path, capability: str, rehearse: bool) -> list[list[Stage]]:
-    """The stages of one list run together. The benchmark has the machine to itself."""
+def tests(name: str, python: list[str], paths: list[str]) -> Stage:
+    command = [*python, *PYTEST, "--continue-on-collection-errors", "--durations=10", *paths]
+    if importlib.util.find_spec("xdist"):  # test/conftest.py ends a worker that has lost the GPU
+        command += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
+        command += ["--max-worker-restart", "100"]
+    one_core = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    return Stage(name, command, one_core, runs_tests=True)
+
+
+def plan(out: Path, capability: str, rehearse: bool) -> dict[str, Stage]:
     python = [sys.executable, "test/cuda/run.py"] if rehearse else [sys.executable]
-    suite = [*python, *PYTEST, "--continue-on-collection-errors", "--durations=10"]
-    if importlib.util.find_spec("xdist"):
-        suite += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
     one_card = {"TORCHMASK_CUDA": "1", "TORCH_CUDA_ARCH_LIST": capability}
-    build = [Stage("build", [sys.executable, "setup.py", "build_ext", "--inplace"], one_card)]
-    checks = [Stage("tests", suite, {"OMP_NUM_THREADS": "2"}, True, BENCHMARK_SECONDS)]
-    checks += [sanitizer(tool, python, rehearse) for tool in ("memcheck", "racecheck")]
-    benchmark = [*python, "-m", "bench.gpu", "--json", str(out / "benchmark.json")]
-    timing = [Stage("benchmark", [*benchmark, *["--rehearse"] * rehearse], one_card)]
-    # The stand-in is built once, before several stages need it at the same time.
-    stand_in = [[Stage("stand-in", [*python, "-c", DESCRIBE])]] if rehearse else []
-    return [build, *stand_in, checks, timing]
+
+    def benchmark(name: str, module: str) -> Stage:
+        options = ["--json", str(out / f"{name}.json"), *["--rehearse"] * rehearse]
+        return Stage(name, [*python, "-m", module, *options], one_card)
+
+    stages = [
+        Stage("build", [sys.executable, "setup.py", "build_ext", "--inplace"], one_card),
+        Stage("stand-in", [*python, "-c", DESCRIBE]),  # built once, before several stages need it
+        benchmark("steps", "bench.gpu_steps"),
+        tests("compiled", python, COMPILER_TESTS),
+        tests("operators", python, [f"--ignore={each}" for each in COMPILER_TESTS]),
+        *(sanitizer(tool, python, rehearse) for tool in ("memcheck", "racecheck")),
+        benchmark("kernels", "bench.gpu"),
+    ]
+    return {each.name: each for each in stages}
+
+
+def schedule(names: list[str]) -> list[tuple[list[str], float]]:
+    """Each group of these stages, with its part of the time that is left when it starts."""
+    chosen = [([x for x in group if x in names], share) for group, share in GROUPS.items()]
+    chosen = [each for each in chosen if each[0]]
+    return [
+        (group, share / sum(later for _, later in chosen[index:]))
+        for index, (group, share) in enumerate(chosen)
+    ]
+
+
+def wind_up(process: subprocess.Popen[bytes]) -> None:
+    """An interrupt has Python say where it was, and pytest write its report."""
+    os.killpg(process.pid, signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(SECONDS_TO_WIND_UP)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def execute(stage: Stage, command: list[str], log: Path, seconds: float | None) -> str:
@@ -94,8 +135,7 @@ def execute(stage: Stage, command: list[str], log: Path, seconds: float | None) 
     try:
         return "passed" if process.wait(seconds) == 0 else "failed"
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        wind_up(process)
         return "timed out"
 
 
@@ -111,39 +151,44 @@ def read_report(report: Path) -> tuple[int, Counter[str]]:
     return len(cases) - len(skips), Counter(reasons)
 
 
-def run(stage: Stage, out: Path, deadline: float | None) -> Outcome:
+def run(stage: Stage, out: Path, seconds: float | None) -> Outcome:
     start = time.monotonic()
     log, report = out / f"{stage.name}.log", out / f"{stage.name}.xml"
     report.unlink(missing_ok=True)
     command = [*stage.command, *[f"--junitxml={report}"] * stage.runs_tests]
-    seconds = None if deadline is None else max(deadline - stage.seconds_to_spare - start, 0)
     result = execute(stage, command, log, seconds)
     ran, not_run = read_report(report)
     report.unlink(missing_ok=True)
     if stage.runs_tests and ran == 0 and result in ("passed", "failed"):
         result = "ran no test"
     lines = log.read_text(errors="replace").strip().splitlines() or [""]
-    if result != "passed" or stage.name == "benchmark":
+    if result != "passed" or stage.name in ("steps", "kernels"):
         print("\n".join([f"--- {log}", *lines[-100:]]), flush=True)
     print(f"{stage.name}: {result}", flush=True)
     last = next((line for line in reversed(lines) if line.startswith("=")), lines[-1])  # pytest's
     return Outcome(stage.name, result, round(time.monotonic() - start, 1), last, dict(not_run))
 
 
-def run_all(out: Path, rehearse: bool) -> list[Outcome]:
-    deadline = None if rehearse else time.monotonic() + TOTAL_SECONDS
+def run_all(out: Path, names: list[str], seconds: float | None, rehearse: bool) -> list[Outcome]:
+    start = time.monotonic()
+
+    def part_of_the_rest(part: float) -> float | None:
+        if seconds is None:
+            return None
+        return max(start + seconds - time.monotonic() - SECONDS_TO_WIND_UP, 0) * part
+
     card = Stage("card", [sys.executable, "-c", DESCRIBE])
-    outcomes = [] if rehearse else [run(card, out, deadline)]
+    outcomes = [] if rehearse else [run(card, out, part_of_the_rest(1))]
     capability = "9.0" if rehearse else outcomes[0].last_line.rpartition(" ")[2]
-    ready = all(each.result == "passed" for each in outcomes)
-    for stages in plan(out, capability, rehearse):
-        if ready:
-            with ThreadPoolExecutor(len(stages)) as pool:
-                outcomes += pool.map(lambda stage: run(stage, out, deadline), stages)
-            # After a failed test the figures are still wanted, but a failed build ends it.
-            ready = stages[0].runs_tests or outcomes[-1].result == "passed"
+    stages, needed = plan(out, capability, rehearse), ["build", *["stand-in"] * rehearse]
+    for group, part in [*(([each], 1.0) for each in needed), *schedule(names)]:
+        # After a failed test the rest is still wanted, but not after a failed build.
+        if all(each.result == "passed" for each in outcomes if each.name not in STAGES):
+            run_one = functools.partial(run, out=out, seconds=part_of_the_rest(part))
+            with ThreadPoolExecutor(len(group)) as pool:
+                outcomes += pool.map(run_one, [stages[name] for name in group])
         else:
-            outcomes += [Outcome(stage.name, "not run") for stage in stages]
+            outcomes += [Outcome(name, "not run") for name in group]
         summary = {"rehearsal": rehearse, "stages": [asdict(each) for each in outcomes]}
         (out / "summary.json").write_text(json.dumps(summary, indent=1))
     return outcomes
@@ -153,20 +198,35 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu_check", help="for logs")
     parser.add_argument(
-        "--rehearse", action="store_true", help="run on the stand-in, with no time limit"
+        "--stages",
+        nargs="+",
+        choices=["build", *STAGES],
+        default=STAGES,
+        help="by default all. Each run first builds whatever has changed since the last",
     )
+    parser.add_argument(
+        "--seconds", type=float, help="for the whole run: 570 by default, and no limit to rehearse"
+    )
+    parser.add_argument("--rehearse", action="store_true", help="run on the stand-in")
     arguments = parser.parse_args()
+    seconds = 570 if arguments.seconds is None and not arguments.rehearse else arguments.seconds
+    if seconds is not None and not seconds > SECONDS_TO_WIND_UP:
+        parser.error(f"--seconds must be over {SECONDS_TO_WIND_UP}, the time to stop a stage")
     out = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     if arguments.rehearse:
         os.environ["TORCHMASK_STAND_IN"] = "1"
-    outcomes = run_all(out, arguments.rehearse)
+    # A shell's background job ignores interrupts, and the stages would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    outcomes = run_all(out, arguments.stages, seconds, arguments.rehearse)
 
     print()
     for each in outcomes:
         print(f"{each.name:<20} {each.result:<15} {each.seconds:4.0f} s  {each.last_line[:100]}")
         for reason, count in each.not_run.items():
             print(f"    {count} not run: {reason}")
+    if left_out := [name for name in STAGES if name not in arguments.stages]:
+        print(f"Left for another run: --stages {' '.join(left_out)}")
     if arguments.rehearse:
         print("A rehearsal on the stand-in. Not run: a GPU, compute-sanitizer, CUB, real timing.")
     return int(any(each.result != "passed" for each in outcomes))

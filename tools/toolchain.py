@@ -186,12 +186,17 @@ def core_compilers(nvcc: Nvcc | None) -> dict[Path, list[str]]:
     return kept | compilers
 
 
+def _recipe_of(target: Path, command: list[str]) -> str:
+    """By the inputs' contents and not their times, which a copy of the tree renews."""
+    inputs = target.with_suffix(".d").read_text().partition(":")[2].replace("\\\n", " ")
+    digest = hashlib.sha256(b"\0".join((ROOT / path).read_bytes() for path in shlex.split(inputs)))
+    return f"{shlex.join(command)}\n{digest.hexdigest()}"
+
+
 def _is_current(target: Path, command: list[str]) -> bool:
     try:
-        inputs = target.with_suffix(".d").read_text().partition(":")[2].replace("\\\n", " ")
-        newest = max((ROOT / path).stat().st_mtime for path in shlex.split(inputs))
-        same_command = target.with_suffix(".cmd").read_text() == shlex.join(command)
-        return same_command and target.stat().st_mtime > newest
+        recorded = target.with_suffix(".cmd").read_text()
+        return target.exists() and recorded == _recipe_of(target, command)
     except (OSError, ValueError):
         return False
 
@@ -222,7 +227,7 @@ def compile_objects(compilers: dict[Path, list[str]], folder: Path) -> list[str]
         print(done.stderr, end="", file=sys.stderr, flush=True)
         done.check_returncode()
         record.with_suffix(".warnings").write_text(done.stderr)
-        record.write_text(shlex.join(commands[source]))
+        record.write_text(_recipe_of(targets[source], commands[source]))
 
     with ThreadPoolExecutor(jobs()) as pool:
         list(pool.map(build, stale))

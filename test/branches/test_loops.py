@@ -6,6 +6,7 @@ import pytest
 import torch
 from branching import assert_static, calls, compiled, each_of, masks, place_of, refusal_of, vector
 
+import torchmask
 from torchmask._compile import stages
 from torchmask._compile.branches.refusals import MOST_PATHS, MOST_TURNS
 
@@ -274,3 +275,20 @@ def test_a_bool_from_a_tensor_counts_as_a_number():
         return x * scale, x[int(first) :].sum()
 
     assert_static(step)
+
+
+@pytest.mark.parametrize("first", [torch.compile, torchmask.compile])
+def test_static_true_after_dynamo_has_left_the_function_to_python(first):
+    def routed(x, m):
+        for turn in range(2):
+            if m[turn]:
+                x = x * 2
+        return x[m].sum()
+
+    x, m = torch.arange(3.0), torch.tensor([True, False, True])
+    assert first(routed, backend="aot_eager")(x, m) == 4
+    graphs = []
+    step = torchmask.compile(routed, static=True, backend="aot_eager")
+    with mock.patch.object(stages, "pad", lambda graph, *rest: graphs.append(graph) or []):
+        assert step(x, m) == 4
+    assert len(graphs) == 1

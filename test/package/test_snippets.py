@@ -1,5 +1,6 @@
 """Runs the Python in the README and the docs, and compares what it prints with what they show."""
 
+import itertools
 import re
 import runpy
 
@@ -13,14 +14,19 @@ SNIPPET = re.compile(r"```python\n(.*?)```\n(?:\n```\n(.*?)```)?", re.DOTALL)
 
 def snippets():
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
-        for number, (code, output) in enumerate(SNIPPET.findall(page.read_text())):
+        found = SNIPPET.findall(page.read_text())
+        if page.name == "tutorial.md":  # one script, whose last steps need a GPU
+            on_cpu = list(itertools.takewhile(lambda each: "cuda" not in each[0], found))
+            scripts = [list(zip(*steps, strict=True)) for steps in (on_cpu, found)]
+            found = [("\n\n".join(code), "".join(output)) for code, output in scripts]
+        for number, (code, output) in enumerate(found):
             marks = [pytest.mark.cuda] if "cuda" in code else []
             yield pytest.param(code, output, id=f"{page.name}-{number}", marks=marks)
 
 
 def test_every_snippet_is_found():
     pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
-    assert len(list(snippets())) == pages.count("```py") > 5
+    assert len(SNIPPET.findall(pages)) == pages.count("```py") > 5
 
 
 @pytest.mark.parametrize(("code", "output"), list(snippets()))
@@ -31,4 +37,4 @@ def test_a_snippet(code, output, tmp_path, capsys):
         return
     (tmp_path / "loss.py").write_text(code)
     runpy.run_path(str(tmp_path / "loss.py"))
-    assert capsys.readouterr().out == output
+    assert capsys.readouterr().out.replace(f"{tmp_path}/", "") == output

@@ -8,6 +8,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -45,6 +46,14 @@ def _key_of(function: Any) -> Any:
     if isinstance(owner, torch.nn.Module):
         function = owner.forward
     return getattr(function, "__code__", type(owner))
+
+
+def look_again(function: Any) -> None:
+    """Once any backend has left a frame to Python, dynamo never offers it to another."""
+    if isinstance(code := _key_of(function), CodeType):
+        native = torch._C._dynamo.eval_frame
+        default = native._FrameAction.DEFAULT
+        native.set_code_exec_strategy(code, native._FrameExecStrategy(default, default))
 
 
 def watch_entries(kind: type) -> None:

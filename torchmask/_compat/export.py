@@ -5,7 +5,6 @@ torch.export takes no backend, and ignores torch.compile inside the module that 
 
 import contextlib
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 
 @contextlib.contextmanager
-def noting_bytecode(note: Callable[[CodeType, CodeType], None]) -> Iterator[None]:
+def noting_bytecode(note: Callable[..., None]) -> Iterator[None]:
     """`note` gets each frame's code, and the code that calls its compiled graph instead."""
     with torch._dynamo.convert_frame.register_bytecode_hook(note):
         yield

@@ -157,6 +157,8 @@ def compile(
         return torch.compile(fn_or_module, backend=own.then, **options)
     if static:
         options["fullgraph"] = True
+        with hooks.providing("static=True for a function that dynamo has given up on"):
+            entries.look_again(fn_or_module)
     return torch.compile(fn_or_module, backend=own, **options)
 
 

@@ -87,7 +87,16 @@ def _unobserved():
         yield
 
 
+def _hidden_from_dynamo(function):
+    """It would compile a kernel that is called after a graph break, as it does any Python."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def submit(work, stream=None):
+    @_hidden_from_dynamo
     def run():
         try:
             with _unobserved():
@@ -230,4 +239,4 @@ def install():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being replaced
         for full_name, kernel in own.items():
-            _library.impl(full_name, kernel, "CUDA")
+            _library.impl(full_name, _hidden_from_dynamo(kernel), "CUDA")

@@ -239,11 +239,10 @@ def _scatter(
             index, values = cx.moved(index, dim, layout), cx.moved(values, dim, layout)
     else:
         x, index = _beside(cx, dim, x, index)
-    slots, valid = _slots(cx, x, dim, index, may_be_negative=False), index.valid([dim])
-    if valid is not None:
-        valid = index.valid() if cx.spreads_writes else valid
+    slots, valid = _slots(cx, x, dim, index, may_be_negative=False), index.valid()
+    if valid is not None and index.layouts[dim]:
         return _write_along(cx, x, dim, slots, valid, values, *args, **options)
-    slots = cx.spread_along(slots, dim, index.valid(), x.data.shape[dim])  # within padding of `x`
+    slots = cx.spread_along(slots, dim, valid, x.data.shape[dim])  # within the padding of `x`
     return Padded(cx.on_data(x, dim, slots, values, *args, **options), x.layouts)
 
 
