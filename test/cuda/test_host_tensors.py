@@ -103,3 +103,15 @@ def test_what_belongs_on_the_cpu_stays_there():
     assert compiled(x.cuda(), m.cuda(), on_cpu)[1].is_cpu
     actual = observe(lambda *given: compiled(*given, on_cpu)[::2], (x, m), "cuda", syncs=True)
     assert_close(actual[0], observe(lambda *given: step(*given, on_cpu)[::2], (x, m), "cpu")[0])
+
+
+def test_a_moved_constant_keeps_its_meaning():
+    def step(x, m):
+        one, pinned = torch.tensor(1.0).half(), torch.ones(4, pin_memory=x.is_cuda).to(x.device)
+        gap = torch.nextafter(one, one * 2) - one
+        return x[m].sum(0) * gap * pinned, torch.frexp(torch.tensor(6.0)).exponent
+
+    x, m, _ = calls()[0]
+    total, exponent = torchmask.compile(step, static=True, backend="aot_eager")(x.cuda(), m.cuda())
+    assert_close((total, exponent), step(x, m))
+    assert exponent.is_cpu

@@ -66,7 +66,7 @@ def test_a_program_is_saved_and_loaded_with_its_std_check(decomposed):
     check(torch.export.load(io.BytesIO(file.getvalue())).module())
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_programs_saved_by_each_release_still_run(release):
     check(torch.export.load(SAVED / f"pipeline-{release}.pt2").module())
 
@@ -78,11 +78,12 @@ class Statistics(nn.Module):
         return [outputs(CASES[name].ours(x, y, m)) for name in ADDED], HEADS[0](x, y, m)
 
 
-def test_a_program_with_the_operators_of_0_2_still_runs():
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_program_with_the_operators_of_0_2_still_runs(release):
     arguments = catalogue.inputs()
     expected = [outputs(CASES[name].stock(*arguments)) for name in ADDED], HEADS[0](*arguments)
     torch.testing.assert_close(
-        torch.export.load(SAVED / "statistics-0.2.0.pt2").module()(*arguments), expected
+        torch.export.load(SAVED / f"statistics-{release}.pt2").module()(*arguments), expected
     )
 
 

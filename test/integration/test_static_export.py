@@ -1,9 +1,14 @@
-"""torchmask.export: fixed shapes, and eager code's results on other inputs than the examples."""
+"""torchmask.export: fixed shapes, and eager code's results on other inputs than the examples.
+
+Run this file with a release's number to write its saved program, as for test_export.py.
+"""
 
 import copy
 import io
+import sys
 import warnings
 from collections import namedtuple
+from pathlib import Path
 
 import layouts
 import pytest
@@ -19,6 +24,7 @@ from torch.testing import assert_close
 import torchmask
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+SAVED = Path(__file__).with_name("saved")
 Result = namedtuple("Result", "pooled out")
 torch.utils._pytree._register_namedtuple(Result, serialized_type_name="test.Result")
 
@@ -131,6 +137,81 @@ def test_writes_happen_when_the_program_runs_and_not_before():
         assert_close((run(*ours), ours, run.total), (eager(*theirs), theirs, eager.total))
 
 
+class Assigning(nn.Module):
+    def __init__(self, size=()):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(size))
+        self.cache, self.calls = None, 0
+
+    def forward(self, x, mask):
+        if self.cache is None:
+            self.cache = torch.arange(4.0)
+        self.calls += 1
+        before, self.total = self.total, self.total + (x[mask] * self.cache).sum()
+        return before, self.total
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_an_assigned_buffer_is_written_and_other_attributes_are_put_back(is_inside):
+    inner, eager = Assigning(), Assigning()
+    run = torchmask.export(Calling(inner) if is_inside else inner, arguments()).module()
+    assert (inner.cache, inner.calls, inner.total) == (None, 0, 0)
+    for given in map(arguments, (2, 5, 3)):
+        assert_close(run(*given), eager(*given))
+
+
+def test_a_buffer_that_changes_its_shape_is_an_error():
+    model = Assigning()
+    model.forward = lambda x, mask: setattr(model, "total", x[mask].sum(0))
+    with pytest.raises(RuntimeError, match="assigns the buffer total"):
+        torchmask.export(model, arguments())
+
+
+def test_a_parametrized_module():
+    model, x = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), torch.randn(3, 4)
+    assert_close(torchmask.export(model, (x,)).module()(-x), model(-x))
+
+
+def test_a_graph_module_is_never_exported_unpadded():
+    traced = torch.fx.symbolic_trace(lambda x, m: x[m].tanh().sum())
+    with pytest.raises(TypeError, match="Wrap it"):
+        torchmask.export(traced, arguments())
+    assert_fixed(torchmask.export(Calling(traced), arguments()))
+
+
+@pytest.mark.parametrize("capacity", [None, 0.5])
+def test_every_size_of_batch_in_onnxruntime(capacity):
+    class Convolved(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Conv1d(1, 1, 3, padding=1)
+
+        def forward(self, x, m):
+            rows, out = m.nonzero()[:, 0], x.clone()
+            out[rows] = self.layer(x[rows, None])[:, 0]
+            return out.index_add(0, rows, x[m])
+
+    model, rows = Convolved().eval(), Dim("rows")
+    program = torchmask.export(
+        model, arguments(), capacity=capacity, dynamic_shapes=[{0: rows}] * 2
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torchmask")
+        runs = program.module(), lambda *given: in_onnx(*given)[0]
+        in_onnx = in_onnxruntime(program)
+    for given in (arguments(1, 1), arguments(1, 2), arguments(0, 3), arguments(9, 40)):
+        assert_close([run(*given) for run in runs], [model(*given)] * 2)
+
+
+def test_inputs_may_have_other_strides_than_the_examples():
+    model = Calling(lambda x, m: (x[m].sum(0), x.flatten(), x.t()[1:], (x * 2).reshape(-1)))
+    x, m = arguments()
+    other = torch.randn(4, 8).t()
+    for example, given in ((x, other), (other, x)):
+        assert_close(torchmask.export(model, (example, m)).module()(given, m), model(given, m))
+
+
 @pytest.mark.parametrize("name", [name for name in rule_cases.BODIES if name != "boxes"])
 def test_each_rule_is_saved_and_loaded(name):
     case = rule_cases.case_of(name, "plain")
@@ -178,7 +259,8 @@ def test_sorts_pooling_and_nested_selections_in_onnxruntime():
 
 def test_a_sort_keeps_nans_last_and_infinities_before_its_padding():
     def step(x, m):
-        return [layouts.at_each_position(each) for each in x[m].sort(dim=0, stable=True)]
+        ordered = x[m].sort(dim=0, stable=True)
+        return [*map(layouts.at_each_position, ordered), x[m].median(), x[m].nanmedian()]
 
     run = torchmask.export(Calling(step), arguments()).module()
     for x, m in map(arguments, (0, 1, 4, 7, 8)):
@@ -269,3 +351,21 @@ def test_a_module_without_masks(model):
 def test_bad_arguments(module, args, options, error, message):
     with pytest.raises(error, match=message):
         torchmask.export(module, args, **options)
+
+
+def test_a_program_saved_by_release_0_3_still_runs_checks_and_warns():
+    program, model = torch.export.load(SAVED / "refiner-0.3.0.pt2"), Refiner()
+    model.load_state_dict(program.state_dict)
+    for given in map(arguments, (0, 1, 6)):
+        assert_close(program.module()(*given), model(*given))
+    with pytest.raises(RuntimeError, match="more positions than capacity"):
+        program.module()(*arguments(7))
+    with pytest.warns(UserWarning, match="loses rows"):
+        in_onnxruntime(program)
+
+
+if __name__ == "__main__":
+    program = torchmask.export(Refiner().eval(), arguments(), capacity=6)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    torch.export.save(program, SAVED / f"refiner-{sys.argv[1]}.pt2")

@@ -234,7 +234,7 @@ def test_a_state_dict_from_release_0_1_loads(image):
     assert_same(model(image), stock_ingest(image))
 
 
-@pytest.mark.parametrize(("release", "functions"), [("0.1.0", 28), ("0.2.0", 42)])
+@pytest.mark.parametrize(("release", "functions"), [("0.1.0", 28), ("0.2.0", 42), ("0.3.0", 44)])
 def test_pickles_from_each_release_load(image, release, functions):
     objects = pickle.loads((SAVED / f"objects-{release}.pickle").read_bytes())
     mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.7]], dtype=torch.float64).view(

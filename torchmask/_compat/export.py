@@ -42,6 +42,26 @@ def holds(condition: str, arguments: dict[str, Any]) -> bool:
     return bool(eval(condition, SYMPY_INTERP, {"L": arguments}))
 
 
-def drop_hooks(copy: torch.nn.Module) -> None:
-    """Of a shallow copy, and not of its original."""
-    copy._forward_hooks, copy._forward_pre_hooks = {}, {}
+@contextlib.contextmanager
+def calling(module: torch.nn.Module, instead: Callable[..., Any]) -> Iterator[None]:
+    """Replaces the module's hooks and `forward` as `Module.compile` does, and keeps its signature."""
+    name, attributes = "_compiled_call_impl", vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = instead
+    try:
+        yield
+    finally:
+        vars(module).pop(name)
+        vars(module).update(before)
+
+
+def as_export_traces() -> Any:
+    """Choosing a convolution's library would put conditions on the size of the batch."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    return _ignore_backend_decomps()
+
+
+def put_buffer_back(module: torch.nn.Module, name: str, buffer: Tensor) -> None:
+    """Without the hook by which torch.export notes an assignment."""
+    module._buffers[name] = buffer

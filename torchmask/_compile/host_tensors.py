@@ -24,8 +24,9 @@ _STEPS = (
 # These take an operand from either device. Some others insist on the CPU.
 _READERS = (
     *(_TRANSFER, aten.copy.default, aten.index.Tensor, aten.index_put.default),
-    *(joint.UNCHECKED_INDEX.Tensor, joint.UNCHECKED_PUT.default, aten.sym_size.int),
+    *(joint.UNCHECKED_INDEX.Tensor, joint.UNCHECKED_PUT.default),
 )
+_ARITHMETIC = aten.add, aten.sub, aten.mul, aten.div
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -88,7 +89,10 @@ def _may_move(part: list[Node], counts_on_gpu: set[Any]) -> bool:
     def allows(reader: Node) -> bool:
         if reader.target in (joint.ITEM, joint.ASSERT):
             return bool(counts)
-        return not _is_on_cpu(reader) and (reader.target in _READERS or _is_pointwise(reader))
+        if reader.target is aten.sym_size.int:
+            return True
+        is_on_gpu = _tensor_of(reader) is not None and not _is_on_cpu(reader)
+        return is_on_gpu and (reader.target in _READERS or _is_pointwise(reader))
 
     return counts <= counts_on_gpu and all(map(allows, _readers_of(part)))
 
@@ -107,7 +111,9 @@ def _keep_precision(reader: Node) -> None:
     """Beside a half type, a number from the CPU counts as a float32, and one from the GPU is
     rounded first. A count of 70,000 would become infinite."""
     graph, result = reader.graph, _tensor_of(reader)
-    if not _is_pointwise(reader) or result is None or result.dtype not in _HALVES:
+    if getattr(reader.target, "overloadpacket", None) not in _ARITHMETIC:
+        return
+    if result.dtype not in _HALVES:
         return
     with graph.inserting_before(reader):
         for operand in _tensors_among(reader):
@@ -127,7 +133,10 @@ def _move(node: Node, device: torch.device) -> None:
     if node.op == "get_attr":
         joint.move_constant(node, device)
     elif node.target in _FACTORIES:
-        node.update_kwarg("device", device)
+        node.kwargs = {
+            **{k: v for k, v in node.kwargs.items() if k != "pin_memory"},
+            "device": device,
+        }
 
 
 def move_to_the_gpu(graph: Graph) -> None:

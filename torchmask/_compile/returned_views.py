@@ -1,11 +1,11 @@
-"""Results whose shape is fixed, but whose place in memory depends on data."""
+"""Results that are views, where a copy must take their place."""
 
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from torchmask._compat import fake, symbols
 from torchmask._compat.dynamo import example_of
@@ -25,11 +25,26 @@ def copy_views_at_a_count(graph: Graph) -> None:
     holders = Counter(map(memory_of, filter(fake.is_plain_example, ends)))
     for node in output.all_input_nodes:
         if is_a_view_at_a_count(value := example_of(node)) and holders[memory_of(value)] == 1:
-            with graph.inserting_after(node):
-                copy = graph.call_function(_copy_with_its_gradient, (node,))
-            copy.meta = node.meta | {"example_value": value.clone()}
-            copy.meta.pop("unbacked_bindings", None)
-            output.replace_input_with(node, copy)
+            _return_a_copy(node)
+
+
+def copy_views_of_inputs(graph: Graph) -> None:
+    """AOT autograd would make them anew by the examples' strides, which a program does not check."""
+    inputs = filter(fake.is_plain_example, map(example_of, graph.find_nodes(op="placeholder")))
+    memories = set(map(memory_of, inputs))
+    for node in graph.output_node().all_input_nodes:
+        value = example_of(node)
+        if fake.is_plain_example(value) and memory_of(value) in memories:
+            _return_a_copy(node)
+
+
+def _return_a_copy(node: Node) -> None:
+    output = node.graph.output_node()
+    with node.graph.inserting_before(output):
+        copy = node.graph.call_function(_copy_with_its_gradient, (node,))
+    copy.meta = node.meta | {"example_value": example_of(node).clone()}
+    copy.meta.pop("unbacked_bindings", None)
+    output.replace_input_with(node, copy)
 
 
 @torch.enable_grad()

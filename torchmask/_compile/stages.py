@@ -19,7 +19,7 @@ from torchmask._compile.host_tensors import move_to_the_gpu
 from torchmask._compile.implicit_checks import add_implicit_checks
 from torchmask._compile.notes import USE_WHERE, Entry, Failure, Refusal, entry_at
 from torchmask._compile.overlap import WrittenInputs
-from torchmask._compile.returned_views import copy_views_at_a_count
+from torchmask._compile.returned_views import copy_views_at_a_count, copy_views_of_inputs
 from torchmask._compile.rewrite import rewrite
 from torchmask._compile.trace import Trace
 from torchmask._library import source_digest
@@ -68,6 +68,9 @@ def _through_the_stages(
     trace.is_rewriting = True  # it stays so if that fails
     _rewrite_early(trace, module)
     trace.is_rewriting = False
+    if backend.exports:
+        copy_views_of_inputs(module.graph)
+        module.recompile()
     if not (has_masks or trace.fixed):
         return compiler(module, inputs)
 

@@ -4,7 +4,6 @@ So the program comes from the very stages that docs/compiler.md describes, with 
 """
 
 import contextlib
-import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -55,12 +54,45 @@ def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return module(*args, **kwargs)
 
 
-def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
-    """It has the parameters, buffers and signature of `module`."""
-    twin = copy.copy(module)
-    compat.drop_hooks(twin)  # `forward` has them
-    twin.forward = functools.wraps(module.forward)(forward)
-    return twin
+def _export_calling(
+    instead: Callable[..., Any], module: nn.Module, given: Arguments, **options: Any
+) -> "ExportedProgram":
+    """The program has the parameters, buffers and signature of `module`."""
+    calls = []
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        calls.append(None)
+        return instead(*args, **kwargs)
+
+    with compat.calling(module, noted):
+        program = torch.export.export(module, *given, strict=False, **options)
+    if not calls:
+        raise TypeError(
+            f"export: torch does not call a {type(module).__name__} as it does other modules. "
+            "Wrap it in an nn.Module whose forward calls it."
+        )
+    return program
+
+
+def _writing_assigned_buffers(module: nn.Module, run: Callable[[], Any]) -> Any:
+    """torch.export would not see `self.total = self.total + x` in dynamo's bytecode."""
+    before = dict(module.named_buffers(remove_duplicate=False))
+    results = run()
+    after = dict(module.named_buffers(remove_duplicate=False))
+    assigned = {name: new.clone() for name, new in after.items() if new is not before.get(name)}
+    if assigned:  # a result may be the old value
+        results = trees.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, results)
+    for name, new in assigned.items():
+        old = before.get(name)
+        is_shared = sum(each is old for each in before.values()) > 1
+        if old is None or is_shared or (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise RuntimeError(
+                f"export: forward assigns the buffer {name}, which must then exist already, have "
+                "no other name, and keep its shape and dtype"
+            )
+        owner, _, attribute = name.rpartition(".")
+        compat.put_buffer_back(module.get_submodule(owner), attribute, old.copy_(new))
+    return results
 
 
 def _marked(module: nn.Module, given: Arguments, dynamic_shapes: Any) -> Arguments:
@@ -79,7 +111,7 @@ def _marked(module: nn.Module, given: Arguments, dynamic_shapes: Any) -> Argumen
     def mark_all(*args: Any, **kwargs: Any) -> None:
         trees.tree_map(mark, aliases, (args, kwargs))
 
-    torch.export.export(_with_forward(module, mark_all), *given, dynamic_shapes=dynamic_shapes)
+    _export_calling(mark_all, module, given, dynamic_shapes=dynamic_shapes)
     return aliases
 
 
@@ -93,7 +125,7 @@ def _compile(module: nn.Module, given: Arguments, backend: _Exporter) -> Callabl
         if code is own.__code__:
             rewritten.append(new)
 
-    with compat.noting_bytecode(note), contextlib.suppress(_Compiled):
+    with compat.noting_bytecode(note), compat.as_export_traces(), contextlib.suppress(_Compiled):
         torch.compile(own, backend=backend, fullgraph=True, dynamic=False)(module, *given)
         return None
     backend.has_compiled = True
@@ -132,9 +164,9 @@ def export(
         for condition in backend.conditions:
             if not compat.holds(condition, arguments):
                 raise RuntimeError(f"export: the graph needs {condition}, which does not hold")
-        return run(**arguments)
+        return _writing_assigned_buffers(module, functools.partial(run, **arguments))
 
-    return torch.export.export(_with_forward(module, forward), *given, strict=False, **options)
+    return _export_calling(forward, module, given, **options)
 
 
 def _warn_of_dropped_checks(messages: list[str]) -> None:

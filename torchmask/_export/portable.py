@@ -39,6 +39,13 @@ def _over_named_dims(op: Any, x: Tensor, dim: Any = (), keepdim: bool = False) -
     return op(x, dim or list(range(x.dim())), keepdim)
 
 
+def _with_a_size_as_a_tensor(op: Any, x: Tensor, other: Any) -> Tensor:
+    """The ONNX exporter takes the second operand of these for a constant."""
+    if isinstance(other, torch.SymInt):
+        other = torch.full((), other, dtype=torch.result_type(x, 1), device=x.device)
+    return op(x, other)
+
+
 # By name, since some exist only once inductor is loaded.
 _PORTABLE: dict[str, Callable[..., Any]] = {
     "prims.iota.default": _iota,
@@ -49,6 +56,12 @@ _PORTABLE: dict[str, Callable[..., Any]] = {
     "prims.fma.default": lambda a, b, c: a * b + c,
     "prims._low_memory_max_pool_with_offsets.default": _max_pool,
     "prims._low_memory_max_pool_offsets_to_indices.default": lambda indices, *rest: indices,
+    # A program takes inputs of any strides.
+    **dict.fromkeys(("aten.view.default", "aten._unsafe_view.default"), aten.reshape.default),
+    **dict.fromkeys(
+        ("aten.mul.Tensor", "aten.mul.Scalar"), partial(_with_a_size_as_a_tensor, aten.mul)
+    ),
+    "aten.remainder.Scalar": partial(_with_a_size_as_a_tensor, aten.remainder),
     "aten.where.self": _where,
     "aten.amax.default": partial(_over_named_dims, aten.amax.default),
     "aten.amin.default": partial(_over_named_dims, aten.amin.default),

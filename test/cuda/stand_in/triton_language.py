@@ -129,6 +129,8 @@ def interpreted(places, keeps_asserts):
         scope.set_attr(libdevice, name, functools.partial(_from_libdevice, name))
     scope.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_in_pairs)
     scope.set_attr(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
+    # Older Tritons convert an array of one element in a way that NumPy now refuses.
+    scope.set_attr(tl.tensor, "__index__", lambda number: int(number.handle.data.item()))
     scope.set_attr(JITFunction, "__call__", _call)
     try:
         with np.errstate(all="ignore"):

@@ -37,9 +37,10 @@ def _sort_without_new_nans(cx: Context, x: Padded, dim: int) -> list[Padded]:
     slots = along(own.iota(), dim, x.ndim)
     sources = torch.where(slots < numbers, slots, slots + own.slots - cx.tensor(own.length))
     sources = torch.where(sources < own.slots, sources, sources - own.slots + numbers)
-    return [
+    ordered, origins = (
         Padded(each.gather(dim, sources), x.layouts) for each in values.sort(dim=dim, stable=True)
-    ]
+    )
+    return [Padded(ordered.filled(math.nan, x.dims(dim)), x.layouts), origins]  # for a median
 
 
 @rule(aten.topk)

@@ -46,6 +46,8 @@ def within_capacity(cx: Context, layout: Layout) -> Layout:
     def make() -> Layout:
         rows = rows_within(capacity, layout.slots)
         cx.checks.require(layout.length <= symbols.expression(rows), OVER_CAPACITY)
+        if cx.options.exports and isinstance(rows, torch.SymInt):
+            rows = torch.sym_max(rows, 2)  # tracing would rule out the sizes that give 1
         return cx.packed(layout.length, rows)
 
     return cx.once(("capacity", layout), make)
