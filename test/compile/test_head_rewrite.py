@@ -80,6 +80,7 @@ SKIPS |= {
     "banned classes": lambda z, y: flat(z.masked_fill(torch.arange(CLASSES) == 0, -1e4), y),
     "accuracy": with_metrics,
     "top five": lambda z, y: (flat(z, y), (z.topk(5).indices == y[..., None]).any(-1).sum()),
+    "a comparison as a method": lambda z, y: (flat(z, y), z.argmax(-1).__eq__(y).sum()),
     "max": lambda z, y: (flat(z, y), z.max(-1)[1].eq(y).sum()),
     "where": lambda z, y: torch.where(y >= 0, chosen(z, y) + entropy(z), 1.0),
     "where, the other side": lambda z, y: torch.where(y < 0, 2.0, chosen(z, y)),

@@ -104,7 +104,7 @@ def test_a_model_follows_new_masks_and_sizes(deploy, capacity):
 
 def test_it_keeps_the_names_and_structure_and_leaves_the_module_alone():
     model = Refiner().eval()
-    model.register_forward_hook(lambda module, args, result: result._replace(out=result.out + 1))
+    model.register_forward_hook(lambda module, args, result: Result(result.pooled, result.out + 1))
     before = dict(vars(model))
     program = torchmask.export(model, arguments(), {"power": 2}, strict=True)
     assert vars(model) == before and len(model._forward_hooks) == 1

@@ -75,11 +75,15 @@ _BY_NAME = {
 }
 # They can fail on a row's values, or draw random numbers.
 _UNSAFE = ("floor_divide", "remainder", "fmod", "rrelu")
+# As torch 2.11 traces them.
+_COMPARISONS = {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _MASKED = ("sum", "mean", "amax", "amin", "var", "std", "logsumexp", "whiten")
 
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
+    if name.startswith("__"):  # it would find a method of the namespace itself
+        return False
     packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
     return name not in _UNSAFE and any(torch.Tag.pointwise in each.tags for each in overloads)
@@ -87,7 +91,7 @@ def _is_pointwise(name: str) -> bool:
 
 def _spelling(node: Node) -> tuple[str, str] | None:
     if node.op == "call_method":
-        return "method", str(node.target)
+        return "method", _COMPARISONS.get(str(node.target), str(node.target))
     name = getattr(node.target, "__name__", "")
     names = name, name.removeprefix("special_"), name.removeprefix("linalg_"), name.replace("_", "")
     found = (
