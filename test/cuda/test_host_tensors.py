@@ -24,7 +24,12 @@ def assigned(x, m, labels):
 
 def floats_from_a_count(x, m, labels):
     s = x[m]
-    counts = torch.tensor(len(s)), x.new_tensor(len(s)), max(len(s), 1) ** 0.5, len(s) * 0.5
+    counts = (
+        torch.tensor(len(s)),
+        torch.tensor(len(s), device=x.device),
+        max(len(s), 1) ** 0.5,
+        len(s) * 0.5,
+    )
     return [s.sum() / each for each in counts]
 
 

@@ -68,5 +68,6 @@ def assert_replays(function, calls, tolerance=None, may_sync=False, **options):
     _, sources = run_and_get_code(lambda: [compare(calls[0], syncs=True) for _ in range(2)])
     halves = max(1 + compare(arguments) for arguments in [*calls[1:], calls[0]])
     assert not (outside := work_outside_graphs(sources)), outside
-    assert (recorded_graphs(), counters["inductor"]["cudagraph_skips"]) == (halves, 0)
+    graphs, skips = recorded_graphs(), counters["inductor"]["cudagraph_skips"]
+    assert (graphs, skips) == (halves, 0), f"{graphs} graphs, and {skips} skipped"
     return sources

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import rule_cases
+import torch
 from cuda_graphs import assert_replays
 from thinning import IN_FULL
 
@@ -29,6 +30,8 @@ def eager_code_runs(case, arguments):
 def test_a_replay_follows_new_masks(name):
     if name == "boxes":
         pytest.importorskip("torchvision")
+    if name == "writes" and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot trace a write to a slice of a selection with a gradient")
     case = rule_cases.case_of(name, "plain")
     calls = [each for each in case.calls if eager_code_runs(case, each)]
     if name in ("scans", "windows", "distances"):  # tracing assumes that something is selected
