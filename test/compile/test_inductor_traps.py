@@ -142,3 +142,18 @@ def test_numpy_options():
     x, mask = torch.tensor([1.0, 2.0]), torch.tensor([False, True])
     assert torchmask.pack(x, mask, np.int64(2), fill=np.float32(7))[0].tolist() == [2, 7]
     assert torchmask.masked_sum(x, mask & ~mask, np.int64(0), empty=np.float32(3)) == 3
+
+
+def test_a_cloned_mask_that_only_backward_reads_again():
+    def step(x, m, e):
+        x, m, e = x * 1, m.clone(), e.clone()
+        x[m] = x[m] * 2
+        return x[e].mean()
+
+    x, gradients = torch.randn(5, 3, requires_grad=True), []
+    for function in (torchmask.compile(step, static=True), step):
+        m, e = torch.arange(5) < 3, torch.arange(15).view(5, 3) % 2 == 0
+        loss = function(x, m, e)
+        m.logical_not_()
+        gradients += torch.autograd.grad(loss, x)
+    torch.testing.assert_close(*gradients)

@@ -205,11 +205,18 @@ def test_every_size_of_batch_in_onnxruntime(capacity):
 
 
 def test_inputs_may_have_other_strides_than_the_examples():
-    model = Calling(lambda x, m: (x[m].sum(0), x.flatten(), x.t()[1:], (x * 2).reshape(-1)))
+    def step(x, m):
+        tokens = x[m][None, None]
+        attended = functional.scaled_dot_product_attention(tokens, tokens, tokens).sum(2)
+        x[m] += 1
+        return attended, x.flatten(), x.t()[1:], (x * 2).reshape(-1)
+
     x, m = arguments()
     other = torch.randn(4, 8).t()
     for example, given in ((x, other), (other, x)):
-        assert_close(torchmask.export(model, (example, m)).module()(given, m), model(given, m))
+        run = torchmask.export(Calling(step), (example, m)).module()
+        ours, theirs = given.clone(), given.clone()
+        assert_close((run(ours, m), ours), (step(theirs, m), theirs))
 
 
 @pytest.mark.parametrize("name", [name for name in rule_cases.BODIES if name != "boxes"])

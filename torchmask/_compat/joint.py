@@ -151,6 +151,14 @@ def copy_in_forward(node: Node) -> Node:
     return copy
 
 
+def read_in_forward(node: Node) -> None:
+    """The partitioner heeds a request to save a value only if forward needs it. This check costs
+    nothing, and inductor removes it afterwards."""
+    with node.graph.inserting_after(node):
+        reader = node.graph.call_function(CHECK_METADATA.default, (node,))
+    reader.meta.update(val=None, partitioner_tag="must_be_in_forward")
+
+
 def retyped(traced: Any, **device_or_dtype: Any) -> Tensor:
     """A traced value with the same sizes and strides."""
     with traced.fake_mode, enable_python_dispatcher():

@@ -17,6 +17,10 @@ def memory_of(tensor: Tensor) -> Memory:
     return tensor.untyped_storage()._cdata
 
 
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
 class WatchingWrites(TorchDispatchMode):
     """Version counters would miss the running statistics of a batch norm."""
 

@@ -82,5 +82,7 @@ def copy_inputs_that_may_change(graph: Graph) -> None:
         if of_the_copy:
             copy = joint.copy_in_forward(tensor)
             aot.forbid_recomputing(copy)
+            if all(map(joint.is_backward, of_the_copy)):
+                joint.read_in_forward(copy)
             for reader in of_the_copy:
                 reader.replace_input_with(tensor, copy)

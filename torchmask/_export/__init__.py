@@ -18,7 +18,7 @@ from torchmask._compat import export as compat
 from torchmask._compat import frames, onnx, trees
 from torchmask._compile import Backend, backend_for
 from torchmask._compile.notes import ASSUMED, OVER_CAPACITY
-from torchmask._export.portable import Portable
+from torchmask._export.portable import Portable, laid_out_as_traced
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -164,7 +164,8 @@ def export(
         for condition in backend.conditions:
             if not compat.holds(condition, arguments):
                 raise RuntimeError(f"export: the graph needs {condition}, which does not hold")
-        return _writing_assigned_buffers(module, functools.partial(run, **arguments))
+        with laid_out_as_traced((args, kwargs)) as given:
+            return _writing_assigned_buffers(module, functools.partial(run, module, *given))
 
     return _export_calling(forward, module, given, **options)
 

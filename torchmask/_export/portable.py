@@ -3,13 +3,16 @@
 Inductor's decompositions, which the rules are written for, leave operators that ONNX lacks.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from torchmask._compat import trees, writes
 
 aten = torch.ops.aten
 
@@ -71,3 +74,29 @@ _PORTABLE: dict[str, Callable[..., Any]] = {
 class Portable(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _PORTABLE.get(str(func), func)(*args, **(kwargs or {}))
+
+
+def _in_its_order(x: Tensor) -> Tensor:
+    from torchmask._compat import symbols  # it imports sympy, which is slow
+
+    x = aten.alias.default(x)  # or the trace would forget which of the two is the input
+    order = sorted(range(x.dim()), key=lambda dim: -symbols.hint(x.stride(dim)))
+    if order == sorted(order):
+        return aten.contiguous.default(x)  # the method would leave no trace
+    return aten.contiguous.default(x.permute(order)).permute(
+        [order.index(d) for d in range(x.dim())]
+    )
+
+
+@contextlib.contextmanager
+def laid_out_as_traced(arguments: Any) -> Iterator[Any]:
+    """A program does not check strides, and the graph has dropped each copy that the examples did
+    not need. Fused attention, for one, would read other inputs wrongly."""
+    leaves, structure = trees.tree_flatten(arguments)
+    strided = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.dim() > 0}
+    dense = {i: _in_its_order(x) for i, x in strided.items()}
+    versions = {i: writes.version_of(x) for i, x in dense.items()}
+    yield trees.tree_unflatten([dense.get(i, x) for i, x in enumerate(leaves)], structure)
+    for i, x in dense.items():
+        if writes.version_of(x) != versions[i]:
+            strided[i].copy_(x)
