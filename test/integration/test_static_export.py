@@ -173,6 +173,19 @@ def test_a_parametrized_module():
     assert_close(torchmask.export(model, (x,)).module()(-x), model(-x))
 
 
+def test_nothing_is_exported_unpadded_where_compiling_is_off():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="turned off"):
+        torchmask.export(Calling(lambda x, m: x[m].sum()), arguments())
+
+
+def test_an_expanded_example():
+    def attend(x, m):
+        return functional.scaled_dot_product_attention(x, x, x)[m].sum(0)
+
+    given = torch.randn(4, 1, 5, 8).expand(4, 3, 5, 8), torch.arange(4) < 2
+    assert_close(torchmask.export(Calling(attend), given).module()(*given), attend(*given))
+
+
 def test_a_graph_module_is_never_exported_unpadded():
     traced = torch.fx.symbolic_trace(lambda x, m: x[m].tanh().sum())
     with pytest.raises(TypeError, match="Wrap it"):

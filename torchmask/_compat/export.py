@@ -44,7 +44,7 @@ def holds(condition: str, arguments: dict[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def calling(module: torch.nn.Module, instead: Callable[..., Any]) -> Iterator[None]:
-    """Replaces the module's hooks and `forward` as `Module.compile` does, and keeps its signature."""
+    """Replaces the hooks and `forward` as `Module.compile` does, and keeps the signature."""
     name, attributes = "_compiled_call_impl", vars(module)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = instead

@@ -29,7 +29,7 @@ def copy_views_at_a_count(graph: Graph) -> None:
 
 
 def copy_views_of_inputs(graph: Graph) -> None:
-    """AOT autograd would make them anew by the examples' strides, which a program does not check."""
+    """AOT autograd would make them anew by the examples' strides, which no program checks."""
     inputs = filter(fake.is_plain_example, map(example_of, graph.find_nodes(op="placeholder")))
     memories = set(map(memory_of, inputs))
     for node in graph.output_node().all_input_nodes:

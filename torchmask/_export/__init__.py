@@ -27,7 +27,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Compiled(Exception):
-    """Ends the call that has compiled the module before its graph runs, and writes to anything."""
+    """Ends the call that compiles the module, before its graph can write to anything."""
 
 
 class _Exporter(Backend):
@@ -58,7 +58,7 @@ def _export_calling(
     instead: Callable[..., Any], module: nn.Module, given: Arguments, **options: Any
 ) -> "ExportedProgram":
     """The program has the parameters, buffers and signature of `module`."""
-    calls = []
+    calls: list[None] = []
 
     def noted(*args: Any, **kwargs: Any) -> Any:
         calls.append(None)
@@ -116,7 +116,7 @@ def _marked(module: nn.Module, given: Arguments, dynamic_shapes: Any) -> Argumen
 
 
 def _compile(module: nn.Module, given: Arguments, backend: _Exporter) -> Callable[..., Any] | None:
-    """A function like `_call` that runs the static graph. None if `module` has no operator."""
+    """A function like `_call` that runs the static graph. None if no graph was compiled."""
     # Dynamo keeps its graphs with a function's code and globals, so these are new each time.
     own = FunctionType(_call.__code__.replace(), dict(globals()))
     rewritten: list[CodeType] = []
@@ -130,6 +130,14 @@ def _compile(module: nn.Module, given: Arguments, backend: _Exporter) -> Callabl
         return None
     backend.has_compiled = True
     return FunctionType(rewritten[-1], own.__globals__)
+
+
+def _if_fixed(program: "ExportedProgram") -> "ExportedProgram":
+    from torchmask._compat import symbols  # it imports sympy, which is slow
+
+    if symbols.counts_in([node.meta.get("val") for node in program.graph.nodes]):
+        raise RuntimeError("export: fixed shapes need torch.compile, which is turned off")
+    return program
 
 
 @torch.no_grad()
@@ -157,7 +165,7 @@ def export(
     backend = backend_for({"backend": "aot_eager"}, True, capacity, None, kind=_Exporter)
     run = _compile(module, _marked(module, given, options.get("dynamic_shapes")), backend)
     if run is None:
-        return torch.export.export(module, *given, strict=False, **options)
+        return _if_fixed(torch.export.export(module, *given, strict=False, **options))
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         arguments = {"module": module, "args": args, "kwargs": kwargs}

@@ -4,6 +4,7 @@ Inductor's decompositions, which the rules are written for, leave operators that
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -80,12 +81,12 @@ def _in_its_order(x: Tensor) -> Tensor:
     from torchmask._compat import symbols  # it imports sympy, which is slow
 
     x = aten.alias.default(x)  # or the trace would forget which of the two is the input
-    order = sorted(range(x.dim()), key=lambda dim: -symbols.hint(x.stride(dim)))
+    steps = [symbols.hint(each) or math.inf for each in x.stride()]  # an expanded one goes first
+    order = sorted(range(x.dim()), key=lambda dim: -steps[dim])
     if order == sorted(order):
         return aten.contiguous.default(x)  # the method would leave no trace
-    return aten.contiguous.default(x.permute(order)).permute(
-        [order.index(d) for d in range(x.dim())]
-    )
+    back = [order.index(dim) for dim in range(x.dim())]
+    return aten.contiguous.default(x.permute(order)).permute(back)
 
 
 @contextlib.contextmanager
