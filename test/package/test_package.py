@@ -174,8 +174,8 @@ for argument; do
   case $previous in -c) source=csrc/${{argument#*csrc/}} ;; -o) target=$argument ;; esac
   previous=$argument
 done
-object={objects}/$source.o
-[ "$source" != csrc/shim/host.c ] && [ -f $object ] && exec cp $object "$target"
+built={objects}/$source
+[ "$source" != csrc/shim/host.c ] && [ -f $built.o ] && exec cp $built.o $built.d "${{target%/*}}"
 exec {compiler} "$@"
 """
 
