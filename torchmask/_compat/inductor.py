@@ -91,3 +91,26 @@ def keep_asserts(is_ours: Callable[[str], bool]) -> None:
         lowering.lowerings[op] = lower
 
     when_imported("torch._inductor.lowering", "its asserts without those on indices", wrap)
+
+
+def keep_asserts_out_of_openmp(is_ours: Callable[[str], bool]) -> None:
+    """Inductor's C++ may put an assert in the OpenMP region of an earlier loop, and a throw from
+    there aborts the process. ATen's kernel is no way out: torch 2.11's AOTInductor drops its error.
+    """
+    op = torch.ops.aten._assert_async.msg
+    feature = "its guard against an abort when a check fails on the CPU"
+
+    def wrap(cpp: Any) -> None:
+        emit = cpp.KernelGroup.finalize_kernel
+
+        @functools.wraps(emit)
+        def emit_outside(group: Any, kernel: Any, nodes: Any) -> None:
+            with providing(feature):
+                origins = [each for node in nodes for each in node.node.origins]
+                if any(each.target is op and is_ours(each.args[1]) for each in origins):
+                    group.ws.close()
+            emit(group, kernel, nodes)
+
+        cpp.KernelGroup.finalize_kernel = emit_outside
+
+    when_imported("torch._inductor.codegen.cpp", feature, wrap)
