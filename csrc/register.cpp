@@ -4,6 +4,11 @@
 // them, but never change one.
 #include "shim/ops/families.h"
 
+#include <c10/util/Exception.h>
+#include <torch/library.h>
+
+#include <string>
+
 namespace torchmask {
 
 static std::string kernel_set() {

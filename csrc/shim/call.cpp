@@ -4,7 +4,11 @@
 #include "host.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/Exception.h>
 #include <torch/csrc/stable/c/shim.h>
+
+#include <algorithm>
+#include <cstdlib>
 
 namespace torchmask {
 namespace {

@@ -5,8 +5,21 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/Device.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/Scalar.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/SymIntArrayRef.h>
+#include <c10/util/ArrayRef.h>
 #include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <array>
+#include <exception>
+#include <ostream>
+#include <string_view>
+#include <vector>
 
 namespace torchmask {
 

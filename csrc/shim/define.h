@@ -3,7 +3,13 @@
 
 #include "derivative.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <string>
 
 namespace torchmask {
 

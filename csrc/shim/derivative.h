@@ -7,7 +7,19 @@
 
 #include "call.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/core/jit_type.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/DispatchKeySet.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/TensorOptions.h>
+#include <c10/util/DimVector.h>
+
+#include <functional>
+#include <type_traits>
+#include <utility>
+#include <vector>
 
 namespace torchmask {
 

@@ -1,5 +1,13 @@
 #include "shapes.h"
 
+#include <c10/core/SymBool.h>
+#include <c10/core/SymInt.h>
+#include <c10/util/Exception.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <utility>
+
 namespace torchmask {
 namespace {
 

@@ -4,6 +4,10 @@
 
 #include "call.h"
 
+#include <c10/core/SymIntArrayRef.h>
+#include <c10/util/ArrayRef.h>
+#include <c10/util/DimVector.h>
+
 namespace torchmask {
 
 using Sizes = c10::SymDimVector;

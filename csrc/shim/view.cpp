@@ -1,6 +1,11 @@
 // Tensors and dtypes as the C core sees them.
 #include "call.h"
 
+#include <c10/core/ScalarType.h>
+
+#include <array>
+#include <utility>
+
 namespace torchmask {
 
 tm_dtype core_dtype(at::ScalarType dtype) {

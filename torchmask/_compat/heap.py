@@ -21,7 +21,7 @@ from torch._dynamo.variables.base import (
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._guards import Source
 
-from torchmask._compat.variables import Variable, is_a, unwrapped
+from torchmask._compat.variables import Placeholder, Variable, is_a, unwrapped
 
 Fields = dict[str, Any]
 
@@ -36,8 +36,8 @@ _OF_A_GENERATOR = (
 )
 _EXAMPLES = ("value", "cm_obj")  # the empty object that stands for a new one
 _REAL_OBJECTS = (*_EXAMPLES, "f_globals", "wrapper_obj")
-_LEAVES = (kinds.ConstantVariable, kinds.SymNodeVariable, LazyVariableTracker)
-_PLAIN = {type(None), bool, int, str, kinds.ConstantVariable}
+_LEAVES = (kinds.ConstantVariable, kinds.SymNodeVariable, LazyVariableTracker, Placeholder)
+_PLAIN = {type(None), bool, int, str, kinds.ConstantVariable, *kinds.ConstantVariable.__subclasses__()}
 _EQUAL_BY_VALUE = (
     *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
     *(types.MethodType, types.BuiltinMethodType),

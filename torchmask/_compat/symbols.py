@@ -1,6 +1,7 @@
 """What torch's ShapeEnv knows and assumes about sizes that depend on data. It imports sympy."""
 
 import contextlib
+import inspect
 import math
 import operator
 import re
@@ -263,11 +264,13 @@ def watching_guards(shape_env: Any, notify: Callable[[set[Any]], None]) -> Itera
     """Tells `notify` the counts in each condition that tracing asks about with success."""
     evaluate = shape_env.evaluate_sym_node
 
-    def evaluate_and_tell(
-        number: Any, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> Any:
-        answer = evaluate(number, size_oblivious, fallback_value)
-        is_branch = number.pytype is bool and fallback_value is None
+    signature = inspect.signature(evaluate)
+
+    def evaluate_and_tell(*args: Any, **kwargs: Any) -> Any:
+        answer = evaluate(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        number = given["sym_node"]
+        is_branch = number.pytype is bool and given.get("fallback_value") is None
         if is_branch and (counts := counts_in(number._expr)):
             notify(counts)
         return answer

@@ -19,6 +19,10 @@ ASSERT = torch._assert
 _SEQUENCES = (list, tuple, range, torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
 
 
+class Placeholder(kinds.VariableTracker):
+    """Stands for no value, so dynamo refuses whatever the traced code might do with one."""
+
+
 def is_a(value: Any, kind: Any) -> bool:
     """`isinstance` would build a lazy variable, and guard on it."""
     return issubclass(type(value), kind)
@@ -57,7 +61,7 @@ def constant_of(variable: Variable) -> Any:
 
 
 def constant_if_built(variable: Variable) -> Any:
-    return variable.value if type(variable) is kinds.ConstantVariable else UNKNOWN
+    return variable.value if is_a(variable, kinds.ConstantVariable) else UNKNOWN
 
 
 def text_of(variable: Variable) -> str | None:

@@ -7,6 +7,8 @@
 #include "../define.h"
 #include "../shapes.h"
 
+#include <c10/core/ScalarType.h>
+
 namespace torchmask {
 
 void define_selections(const Definer &define);

@@ -2,6 +2,14 @@
 #include "reduce.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <iterator>
+#include <string>
+#include <string_view>
+#include <utility>
 
 namespace torchmask {
 namespace {

@@ -2,6 +2,18 @@
 #include "families.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/List.h>
+#include <c10/core/DispatchKeySet.h>
+#include <c10/core/MemoryFormat.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/SymBool.h>
+#include <c10/core/SymInt.h>
+#include <c10/util/DimVector.h>
+#include <c10/util/Exception.h>
+#include <c10/util/SmallVector.h>
+#include <c10/util/accumulate.h>
+
+#include <string>
 
 namespace torchmask {
 namespace {

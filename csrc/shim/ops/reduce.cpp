@@ -3,6 +3,13 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
+#include <c10/core/SymBool.h>
+#include <c10/util/DimVector.h>
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
 
 namespace torchmask {
 

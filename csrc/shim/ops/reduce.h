@@ -3,6 +3,10 @@
 
 #include "families.h"
 
+#include <c10/core/DispatchKeySet.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/SymIntArrayRef.h>
+
 namespace torchmask {
 
 // The arguments that masked_reduce takes: `dtype`, and then `correction`, may follow.

@@ -1,6 +1,18 @@
 // Selections: masked_select, pack and mask_indices, and their inverses.
 #include "families.h"
 
+#include <ATen/core/stack.h>
+#include <c10/core/ScalarType.h>
+#include <c10/core/SymBool.h>
+#include <c10/core/SymInt.h>
+#include <c10/core/SymIntArrayRef.h>
+#include <c10/util/Exception.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
 namespace torchmask {
 namespace {
 

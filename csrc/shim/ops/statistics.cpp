@@ -6,6 +6,12 @@
 #include "reduce.h"
 
 #include <ATen/TensorOperators.h>
+#include <c10/core/Scalar.h>
+#include <c10/core/ScalarType.h>
+#include <c10/util/DimVector.h>
+
+#include <string>
+#include <vector>
 
 namespace torchmask {
 namespace {

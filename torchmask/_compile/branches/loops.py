@@ -18,7 +18,7 @@ from torchmask._compat import fake, symbols, variables
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame
 from torchmask._compat.interpreter import Interpreter
-from torchmask._compat.variables import Variable
+from torchmask._compat.variables import Placeholder, Variable
 from torchmask._compile.branches import ops
 from torchmask._compile.branches.known import Known
 from torchmask._compile.branches.refusals import MOST_TURNS, Place
@@ -26,7 +26,6 @@ from torchmask._compile.branches.sides import Recorder
 from torchmask._compile.graph import name_of
 from torchmask._compile.notes import Refusal
 
-_PLACEHOLDER = "\0torchmask turn "
 _KEEPS_ELEMENTS = ("flatten", "squeeze", "view", "reshape", "ravel", "long", "cpu", "to")
 _COUNT_ELEMENTS = ("nonzero", "argwhere", "where", "count_nonzero", "unique", "masked_select")
 _PASS_A_COUNT_ON = (ops.enter, ops.new_number, torch.ops.aten.sym_size.int)
@@ -69,17 +68,16 @@ class Loops:
     ) -> None:
         self._frame = frame
         self._interpreter, self._recorder, self._known = interpreter, recorder, known
-        self._turns: dict[str, Turn] = {}
+        self._turns: dict[Variable, Turn] = {}
 
     def turn_of(self, variable: Variable) -> Turn | None:
-        text = variables.constant_if_built(variable) if self._turns else None
-        return self._turns.get(text) if isinstance(text, str) else None
+        return self._turns[variable] if variables.is_a(variable, Placeholder) else None
 
     def _placeholders(self, turns: list[Turn]) -> Variable:
-        names = [f"{_PLACEHOLDER}{len(self._turns) + each}" for each in range(len(turns))]
         place = Place(self._frame.current_site(), self._frame.current_stack())
-        self._turns |= zip(names, (each._replace(place=place) for each in turns), strict=True)
-        return variables.tuple_of([variables.constant(each) for each in names])
+        added = {Placeholder(): each._replace(place=place) for each in turns}
+        self._turns |= added
+        return variables.tuple_of(list(added))
 
     def is_selection(self, variable: Variable) -> bool:
         value = example_of(variables.node_of(variable))
