@@ -7,7 +7,7 @@ WORKERS := OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: build demo check test test-cpu test-cuda sweep lint bench check-install compile_commands.json clean
+.PHONY: build demo check test test-cpu test-cuda test-versions sweep lint bench check-install compile_commands.json clean
 
 build: $(VENV)/build.installed $(VENV)/editable
 	$(PY) setup.py --quiet build_ext --inplace
@@ -31,6 +31,10 @@ test-cpu: build $(VENV)/test.installed
 
 test-cuda: build $(VENV)/test.installed
 	$(WORKERS) $(PY) test/cuda/run.py $(PYTEST) -m cuda -rsfE $(PYTEST_ARGS)
+
+# TORCH=2.11 runs one version.
+test-versions: build $(VENV)/test.installed
+	$(WORKERS) $(PY) -m tools.versions $(if $(TORCH),--torch $(TORCH)) $(VERSIONS_ARGS)
 
 # Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
 SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-branches sweep-heads sweep-tests
@@ -77,10 +81,9 @@ clean:
 $(PY):
 	$(PYTHON) -m venv $(VENV)
 
-# What an editable install does, without its second build: a path entry, and the entry points.
-$(VENV)/editable: pyproject.toml | $(VENV)/build.installed
+# What an editable install does, without its second build.
+$(VENV)/editable: | $(VENV)/build.installed
 	echo $(CURDIR) > $$($(PY) -c "import site; print(site.getsitepackages()[0])")/torchmask.pth
-	$(PY) setup.py --quiet egg_info
 	touch $@
 
 $(VENV)/test.installed: $(VENV)/build.installed

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.toolchain import ROOT
+from tools.toolchain import ROOT, VERSIONS
 
 NOTICE = "torchmask: building its shim"
 NO_COMPILER = {"PATH": "/nowhere", "CXX": ""}
@@ -94,8 +94,12 @@ def survives_another_torch(venv: Venv) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch", default="2.11", help="the minor version to install beside")
-    parser.add_argument("--then", default="2.14", help="the one that then takes its place")
+    parser.add_argument(
+        "--torch", default=VERSIONS["OLDEST_TORCH"], help="the minor version to install beside"
+    )
+    parser.add_argument(
+        "--then", default=VERSIONS["NEWEST_TORCH"], help="the one that then takes its place"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         dist = Path(name) / "dist"

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+VERSIONS = runpy.run_path(str(ROOT / "torchmask/_versions.py"))  # importing needs a built package
 OBJECTS = Path("build/objects")  # of both libraries, each at the path of its source
 SHIM = Path("csrc/UnifiedSource.cpp")
 CORE_NAME = "_core.abi3.so"
@@ -207,6 +209,12 @@ def _turn_of(source: Path) -> int:
     return next(turn for turn, kind in enumerate(kinds) if kind in str(source))
 
 
+@dataclass
+class FailedToCompile(Exception):
+    source: Path
+    output: str
+
+
 def compile_objects(compilers: dict[Path, list[str]], folder: Path) -> list[str]:
     """Compiles each source with its command, in parallel, unless its object is up to date."""
     targets = {source: folder.resolve() / f"{source}.o" for source in compilers}
@@ -225,7 +233,8 @@ def compile_objects(compilers: dict[Path, list[str]], folder: Path) -> list[str]
         record.unlink(missing_ok=True)  # an interrupted compiler may leave half an object
         done = subprocess.run(commands[source], cwd=ROOT, stderr=subprocess.PIPE, text=True)
         print(done.stderr, end="", file=sys.stderr, flush=True)
-        done.check_returncode()
+        if done.returncode != 0:
+            raise FailedToCompile(source, done.stderr)
         record.with_suffix(".warnings").write_text(done.stderr)
         record.write_text(_recipe_of(targets[source], commands[source]))
 

@@ -4,6 +4,7 @@ import sys
 
 from torchmask import _rules  # noqa: F401  (it registers them)
 from torchmask._accelerate import accelerate
+from torchmask._compat.faults import FallbackWarning
 from torchmask._compile import Report, compile, explain
 from torchmask._export import export
 from torchmask._library import kernel_set
@@ -51,6 +52,7 @@ sys.modules.update(
 __version__ = "0.3.0"
 
 __all__ = [
+    "FallbackWarning",
     "Normalize",
     "Report",
     "Unpadded",

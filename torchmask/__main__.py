@@ -6,7 +6,9 @@ import sys
 import torch
 
 import torchmask
+from torchmask._compat import features, vetting
 from torchmask._library import BUILD_INFO, PATH
+from torchmask._versions import IN_WORDS
 
 
 def failed_checks(device: str) -> list[str]:
@@ -32,6 +34,11 @@ def main() -> int:
     print(f"shim          {PATH}")
     print(f"torch         {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"python        {platform.python_version()} on {platform.platform()}")
+    print(f"tested on     {IN_WORDS}")
+    if not vetting.is_tested():
+        print("probes        these versions are untested, so the hooks were probed")
+        for name, cause in vetting.failures().items():
+            print(f"turned off    {features.Feature[name].value}: {cause}")
     print(f"CPU kernels   {torchmask.kernel_set()}")
     if built_with_cuda:
         print(f"CUDA kernels  {architectures} (CUDA {BUILD_INFO['cuda']})")

@@ -5,8 +5,8 @@ import re
 import comparison
 import programs
 import pytest
-import torch
 from masked_code import arguments, assert_like_eager, function_of
+from opinfos import with_the_pinned_op_db
 
 import torchmask
 from tools.rule_table import rule_table
@@ -77,9 +77,7 @@ VERDICTS = dict.fromkeys(range(12), comparison.PADDED) | dict.fromkeys(
 )
 
 
-@pytest.mark.skipif(
-    not torch.__version__.startswith("2.14."), reason="the seeds draw from its op_db"
-)
+@with_the_pinned_op_db
 @pytest.mark.parametrize(("seed", "verdict"), VERDICTS.items())
 def test_a_generated_program(seed, verdict):
     assert programs.check(seed) == verdict

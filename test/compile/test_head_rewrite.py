@@ -264,7 +264,8 @@ def test_a_target_out_of_range_is_still_an_error(name):
 
 def test_a_fault_in_the_rewrite_costs_only_the_gain(monkeypatch):
     monkeypatch.setattr("torchmask._compile.head.Cone", None)
-    assert not skips_rows(with_head(flat), arguments(), backend="aot_eager")
+    with pytest.warns(torchmask.FallbackWarning):
+        assert not skips_rows(with_head(flat), arguments(), backend="aot_eager")
 
 
 def test_logits_are_bounded_by_the_chunk(monkeypatch):

@@ -1,6 +1,7 @@
 """Holds a program against eager code with torchmask.verify, with NaN in all padding."""
 
 import contextlib
+import warnings
 from unittest import mock
 
 import torch
@@ -18,6 +19,10 @@ PADDED, BROKEN, REFUSED = "one graph", "keeps a graph break", "refused by static
 ASSERTED, ALWAYS_AN_ERROR = "fails an assumption of static=True", "always an error"
 AS_STOCK = "differs as torch.compile does"
 NO_SUCH_INDEX = 10**9
+
+warnings.simplefilter(
+    "error", torchmask.FallbackWarning
+)  # for the sweeps, which run without pytest
 
 
 def _poisoned(value):

@@ -2,6 +2,16 @@
 
 from unittest import mock
 
+import pytest
+import torch
+
+from torchmask._library.loading import abi_of
+from torchmask._versions import NEWEST_TORCH
+
+with_the_pinned_op_db = pytest.mark.skipif(
+    abi_of(torch.__version__) != NEWEST_TORCH, reason="another torch's op_db gives other cases"
+)
+
 
 def torchs_module():
     """It has `op_db`, and takes seconds to import."""

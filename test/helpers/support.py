@@ -12,6 +12,8 @@ from torch import Tensor
 
 from tools.toolchain import ROOT
 
+# As pyproject.toml has it for this process. Python reads these before it could import the class.
+NO_FALLBACK = ["-Werror:torchmask failed", "-Werror:torchmask has turned off"]
 T, F = True, False
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -179,5 +181,10 @@ def python(*arguments, cwd=ROOT, **variables):
     search = [cwd, *(ROOT / "test" / each for each in (".", "helpers", "cuda"))]
     search += filter(None, [os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, search)), **variables}
-    command = [sys.executable, *arguments]
+    command = [sys.executable, *NO_FALLBACK, *arguments]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def lines_of_stderr(done):
+    """But for one that inductor prints under plain torch.compile, given nvcc and no GPU."""
+    return [each for each in done.stderr.splitlines() if "No CUDA runtime is found" not in each]

@@ -22,7 +22,7 @@ DECLARES = {
     "ATen/core/enum_tag.h": "at::Tag",
     "ATen/core/function_schema.h": "c10::(Argument|FunctionSchema)",
     "ATen/core/ivalue.h": "c10::IValue",
-    "ATen/core/jit_type.h": "(at|c10)::(TensorType|TypePtr|TypeKind|typeKindToString|getTypePtrCopy)",
+    "ATen/core/jit_type.h": r"(at|c10)::(TensorType|Type(Ptr|Kind)|typeKind\w+|getTypePtrCopy)",
     "ATen/core/operator_name.h": "c10::OperatorName",
     "ATen/core/stack.h": "torch::jit::(drop|last|peek)",
     "ATen/record_function.h": "RECORD_FUNCTION",

@@ -7,7 +7,16 @@ from tools.toolchain import ROOT
 
 PACKAGE = ROOT / "torchmask"
 # Each may import only from those before it.
-ORDER = ["_types", "_library", "_compat", "_ops", "_normalize", "_rules", "_accelerate"]
+ORDER = [
+    "_types",
+    "_versions",
+    "_library",
+    "_compat",
+    "_ops",
+    "_normalize",
+    "_rules",
+    "_accelerate",
+]
 ORDER += ["_compile", "_export", "_verify"]
 
 
@@ -22,6 +31,20 @@ def test_imports_go_one_way():
         for path in modules_of(part):
             imported = set(re.findall(r"from torchmask(?:\.| import )(\w+)", path.read_text()))
             assert imported <= set(ORDER[: rank + 1]), path
+
+
+def test_no_part_imports_the_probes():
+    """They stand in _compat/, but use the whole package."""
+    others = [each for each in PACKAGE.rglob("*.py") if each.parent.name != "probes"]
+    assert [
+        x for x in others if re.search(r"^\s*(from|import) .*probes", x.read_text(), re.M)
+    ] == []
+
+
+def test_what_differs_by_version_stays_in_one_package():
+    comparison = r"sys\.version_info|torch\.__version__(\.startswith| [<>=])"
+    users = [each for each in PACKAGE.rglob("*.py") if re.search(comparison, each.read_text())]
+    assert {each.relative_to(PACKAGE).parts[0] for each in users} == {"_compat"}
 
 
 def private_torch_names(path):

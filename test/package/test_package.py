@@ -15,6 +15,7 @@ from tools import toolchain
 from tools.toolchain import ROOT
 from torchmask import __main__ as report
 from torchmask._library import BUILD_INFO
+from torchmask._versions import IN_WORDS
 
 
 @pytest.fixture
@@ -27,6 +28,7 @@ def test_report_names_versions_and_kernels():
     assert done.returncode == 0, done.stderr
     for expected in (torchmask.__version__, torch.__version__, torchmask.kernel_set(), "passed"):
         assert expected in done.stdout
+    assert IN_WORDS in done.stdout
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
@@ -180,11 +182,25 @@ exec {compiler} "$@"
 """
 
 
-def test_a_build_without_cuda_runs_and_says_how_to_add_it(tmp_path):
+def copy_the_sources(target):
     for folder in ("csrc", "tools", "torchmask"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
+        shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
+        shutil.copy(ROOT / name, target)
+
+
+def test_a_shim_that_does_not_compile_ends_with_the_first_error(tmp_path):
+    copy_the_sources(tmp_path)
+    (tmp_path / toolchain.SHIM).write_text("int a = gone_from_torch;\nint b = so_is_this;\n")
+    as_pip_does = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    done = python("-c", as_pip_does, cwd=tmp_path, TORCHMASK_CUDA="0", MAX_JOBS="1")
+    *_, first_error, advice = done.stderr.splitlines()
+    assert "gone_from_torch" in first_error and IN_WORDS in advice
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+
+
+def test_a_build_without_cuda_runs_and_says_how_to_add_it(tmp_path):
+    copy_the_sources(tmp_path)
     switched = [
         each for each in toolchain.sources("*.*") if "WITH_CUDA" in (ROOT / each).read_text()
     ]
@@ -199,6 +215,7 @@ def test_a_build_without_cuda_runs_and_says_how_to_add_it(tmp_path):
         variables[variable] = str(script)
     built = python("setup.py", "build_ext", "--inplace", cwd=tmp_path, **variables)
     assert built.returncode == 0, built.stderr
+    assert "torchmask._compile" in (tmp_path / "torchmask.egg-info/entry_points.txt").read_text()
     done = python("-c", CUDA_TENSOR_PROBE, cwd=tmp_path)
     assert done.stdout == "[False, True]\n", done.stderr
     assert "bool_not: torchmask was built without CUDA" in done.stderr

@@ -15,6 +15,7 @@ from support import python
 import torchmask
 from tools import toolchain
 from torchmask._library import loading
+from torchmask._versions import IN_WORDS
 
 NOTICE = f"torchmask: building its shim for torch {torch.__version__}"
 # Reads the sources, to show that none is missing, but takes the object from the real build.
@@ -103,7 +104,8 @@ def test_a_failed_build_shows_the_cause_and_leaves_no_shim(run, site, tmp_path):
     shutil.make_archive(site / "torchmask/_shim_sources", "zip", tmp_path / "empty")
     error = run().stderr
     assert "ImportError: torchmask could not build its shim" in error
-    assert "no such function in this torch" in error
+    *_, first_error, advice = error.splitlines()
+    assert "no such function in this torch" in first_error and IN_WORDS in advice
     assert [each.name for each in tmp_path.glob("a cache/torchmask/*/*")] == ["lock"]
 
 

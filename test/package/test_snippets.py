@@ -5,6 +5,7 @@ import re
 import runpy
 
 import pytest
+from support import lines_of_stderr, python
 
 from tools.toolchain import ROOT
 
@@ -27,6 +28,13 @@ def snippets():
 def test_every_snippet_is_found():
     pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
     assert len(SNIPPET.findall(pages)) == pages.count("```py") > 5
+
+
+def test_the_first_example_prints_nothing_else(tmp_path):
+    code, output = SNIPPET.findall((ROOT / "README.md").read_text())[0]
+    (tmp_path / "loss.py").write_text(code)
+    done = python(tmp_path / "loss.py")
+    assert (done.stdout.replace(f"{tmp_path}/", ""), lines_of_stderr(done)) == (output, [])
 
 
 @pytest.mark.parametrize(("code", "output"), list(snippets()))

@@ -8,7 +8,7 @@ import op_db_cases
 import pytest
 import rule_cases
 import sweep
-import torch
+from opinfos import with_the_pinned_op_db
 
 # Drawn at random from op_db, with what becomes of each one's first case.
 SLICE = {
@@ -22,7 +22,7 @@ SLICE = {
 }
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="the cases are its op_db's")
+@with_the_pinned_op_db
 @pytest.mark.parametrize("name", SLICE)
 def test_an_operator_of_op_db(name):
     case = next(op_db_cases.cases_of(name, op_db_cases.operators()[name]))

@@ -2,7 +2,9 @@
 
 import builtins
 import contextlib
+import dis
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,10 +15,10 @@ from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.variables.builder import SourcelessBuilder
 
 from torchmask._compat import handlers, variables
-from torchmask._compat.bytecode import RETURNS, YIELDS, Flow
+from torchmask._compat.bytecode import RETURNS, YIELDS, Flow, constant_loaded_by
 from torchmask._compat.variables import Variable
 
-_REGISTERS = (
+REGISTERS = (
     *("instruction_pointer", "kw_names", "_comprehension_depth", "_comprehension_end_for_ips"),
     *("stack", "block_stack", "symbolic_locals", "symbolic_globals"),
     "active_generic_context_managers",
@@ -26,10 +28,16 @@ _COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
 _COMPARISONS |= {">": operator.gt, ">=": operator.ge, "!=": operator.ne}
 _ARITHMETIC = {"ADD": operator.add, "SUBTRACT": operator.sub, "MULTIPLY": operator.mul}
 _ARITHMETIC |= {"FLOOR_DIVIDE": operator.floordiv, "TRUE_DIVIDE": operator.truediv}
-_ARITHMETIC |= {"MODULO": operator.mod, "POWER": operator.pow}
-# That of BINARY_OP, to which the form in place adds 13.
-_NAMES_BY_ARGUMENT = {0: "ADD", 2: "FLOOR_DIVIDE", 5: "MULTIPLY", 6: "MODULO", 8: "POWER"}
-_NAMES_BY_ARGUMENT |= {10: "SUBTRACT", 11: "TRUE_DIVIDE"}
+_ARITHMETIC |= {"MODULO": operator.mod, "REMAINDER": operator.mod, "POWER": operator.pow}
+
+
+def _operator_of(instruction: Any) -> str:
+    """Such as ADD or SUBSCR, whichever way this Python spells it, and also if it is in place."""
+    name = instruction.opname
+    if name == "BINARY_OP":
+        name = dis._nb_ops[instruction.arg][0]  # type: ignore[attr-defined]
+    found = re.fullmatch("(?:BINARY|INPLACE|NB_INPLACE|NB)_(.+)", name)
+    return found[1] if found else ""
 
 
 class Registers(NamedTuple):
@@ -96,20 +104,14 @@ class Activation:
         return self.instruction.opname in YIELDS
 
     def is_at_a_subscript(self) -> bool:
-        own = self.instruction
-        is_operator = sys.version_info >= (3, 14) and own.opname == "BINARY_OP" and own.arg == 26
-        return is_operator or own.opname == "BINARY_SUBSCR"
+        return _operator_of(self.instruction) == "SUBSCR"
 
     def arithmetic(self) -> Callable[[Any, Any], Any] | None:
         """The next instruction's operator, if that takes a bool as 0 or 1."""
         own = self.instruction
         if own.opname == "COMPARE_OP":
             return _COMPARISONS.get(own.argval)
-        if own.opname == "BINARY_OP":
-            name = _NAMES_BY_ARGUMENT.get(own.arg % 13, "") if own.arg < 26 else ""
-        else:
-            name = own.opname.removeprefix("BINARY_").removeprefix("INPLACE_")
-        return _ARITHMETIC.get(name)
+        return _ARITHMETIC.get(_operator_of(own))
 
     def formatted_slot(self) -> int | None:
         """Where the stack holds the value that the next instruction formats with no conversion."""
@@ -145,7 +147,7 @@ class Activation:
 
     def save(self) -> Registers:
         own = vars(self.translator)
-        saved = {name: own[name] for name in _REGISTERS if name in own}
+        saved = {name: own[name] for name in REGISTERS if name in own}
         saved = {k: v.copy() if type(v) in (list, dict, set) else v for k, v in saved.items()}
         blocks = len(saved["block_stack"]) if sys.version_info < (3, 11) else 0
         return Registers(saved["stack"], saved["symbolic_locals"], blocks, saved)
@@ -212,12 +214,11 @@ class Activation:
         kind: type | None = None
         texts, value = list[str](), None
         for each in way:
-            if each.opname.startswith(("FORMAT_WITH", "BINARY_SUBSCR")) or (
-                each.opname == "FORMAT_VALUE" and each.arg & 4
-            ):
+            has_a_spec = each.opname == "FORMAT_VALUE" and each.arg & 4
+            if has_a_spec or each.opname == "FORMAT_WITH_SPEC" or _operator_of(each) == "SUBSCR":
                 texts = texts[:-1] if isinstance(value, str) else texts  # a format, or a key
-            if each.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT"):
-                value = each.argval
+            if (constant := constant_loaded_by(each)) is not NotImplemented:
+                value = constant
             elif each.opname == "LOAD_GLOBAL":
                 value = self._global(each.argval)
             elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not isinstance(value, str):
@@ -226,8 +227,7 @@ class Activation:
                 value = variables.text_of(self.variables[each.argval])
             else:
                 value = None
-            is_assert = each.opname in ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")
-            if is_assert or each.argval == "_assert":
+            if value is AssertionError or each.argval == "_assert":
                 kind = kind or AssertionError
             elif isinstance(value, type) and issubclass(value, BaseException):
                 kind = value

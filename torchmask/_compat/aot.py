@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch.fx import Node
 
-from torchmask._compat.hooks import providing
+from torchmask._compat.features import Feature, providing
 
 
 def is_making_a_package() -> bool:
@@ -17,11 +17,16 @@ def is_making_a_package() -> bool:
     return virtualized is not None and virtualized.V.aot_compilation is True
 
 
+def is_making_a_package_that_mistakes_dtypes() -> bool:
+    """Before torch 2.14, a package hands a custom operator another dtype than it was given."""
+    return torch.__version__ < "2.14" and is_making_a_package()
+
+
 def _is_making_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-@providing("the fusion of its operators in compiled graphs")
+@providing(Feature.FUSION)
 def register_decomposition(op: Any, decompose: Callable[..., Any], in_export: bool = False) -> None:
     """Replaces `op` in compiled graphs, unless `decompose` returns NotImplemented.
 

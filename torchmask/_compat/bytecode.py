@@ -1,8 +1,9 @@
 """The flow of control through a function's instructions, as dynamo lists them.
 
-What differs between versions of Python is settled here and in activation.py.
+What differs between versions of Python is settled here, in activation.py and in handlers.py.
 """
 
+import dis
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -15,6 +16,16 @@ _RAISES = ("RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _OPENS_A_BLOCK = ("SETUP_FINALLY", "SETUP_WITH")  # in Python 3.10
 YIELDS = ("YIELD_VALUE", "YIELD_FROM")
+
+
+def constant_loaded_by(instruction: Any) -> Any:
+    """NotImplemented if it loads none."""
+    if instruction.opname == "LOAD_COMMON_CONSTANT":
+        return dis._common_constants[instruction.arg]  # type: ignore[attr-defined]
+    if instruction.opname == "LOAD_ASSERTION_ERROR":
+        return AssertionError
+    is_constant = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
+    return instruction.argval if is_constant else NotImplemented
 
 
 def _reached(
@@ -74,8 +85,7 @@ class Flow:
     def _is_assert_of_false(self, index: int) -> bool:
         """`torch._assert(False, ...)` is how torchvision raises."""
         own, before = self.instructions[index], self.instructions[max(index - 2, 0) : index]
-        is_false = own.opname == "LOAD_CONST" and own.argval is False
-        return is_false and any(each.argval == "_assert" for each in before)
+        return constant_loaded_by(own) is False and any(each.argval == "_assert" for each in before)
 
     def successors(self, place: int) -> list[int]:
         """For a conditional jump, the next instruction comes first."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat.hooks import when_imported
+from torchmask._compat.faults import FallbackWarning
 
 SIZE_ASSERT = torch.ops.aten._assert_scalar.default
 _LONGEST_ON_CUDA = 254  # bytes; ATen's kernel refuses a longer message, even if the check holds
@@ -21,25 +21,12 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def name_backend(name: str, location: str) -> None:
-    """Makes `name` known to torch.compile, exactly as an installed entry point would.
-
-    `register_backend` would clash with that entry point, whose loading imports this package.
-    """
-
-    def add(registry: Any) -> None:
-        from importlib.metadata import EntryPoint
-
-        registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
-
-    when_imported("torch._dynamo.backends.registry", f'the backend name "{name}"', add)
-
-
-def resolve_backend(backend: Any, mode: str | None, options: Any) -> Callable[..., Any]:
-    """What torch.compile would hand a graph to, given these arguments."""
+def resolve_backend(backend: Any, **settings: Any) -> Callable[..., Any]:
+    """What torch.compile would hand a graph to, given the `settings` that it hands a backend."""
+    settings = {"mode": None, "options": None, "dynamic": None} | settings
     if backend == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, options, None)
-    return torch._TorchCompileWrapper(backend, mode, options, None)
+        return torch._TorchCompileInductorWrapper(**settings)
+    return torch._TorchCompileWrapper(backend, **settings)
 
 
 def example_of(argument: Any) -> Any:
@@ -83,11 +70,12 @@ def was_written(example: Tensor) -> bool:
 
 def without_recompile_limit() -> Any:
     """Past the limit, a function would silently run in eager mode."""
-    config = torch._dynamo.config
+    config = torch.compiler.config
     return config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
 
 
 def is_compiler_crash(error: BaseException) -> bool:
     """As opposed to an error of the program, which tracing may meet first."""
     errors = torch._dynamo.exc
-    return isinstance(error, (errors.ShortenTraceback, errors.InternalTorchDynamoError))
+    crashes = errors.ShortenTraceback, errors.InternalTorchDynamoError, FallbackWarning
+    return isinstance(error, crashes)

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from torchmask._compat import frames, handlers, hooks
-
-FEATURE = "its kernels for the selections that torchmask.compile does not pad"
+from torchmask._compat import frames, handlers
+from torchmask._compat.features import Feature, is_on, providing
 
 # Is called as a call begins, and returns what is called as it ends.
 Hook = Callable[[], Callable[[], None]]
@@ -62,14 +61,15 @@ def watch_entries(kind: type) -> None:
     wrap = contexts.__call__
 
     @functools.wraps(wrap)
-    def watched(context: Any, function: Any) -> Any:
-        with hooks.providing(FEATURE):
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with providing(Feature.SERVING):
+            context, function, *_ = *args, *kwargs.values()
             is_ours = isinstance(frames.innermost_backend(context.callback), kind)
             if is_ours and context not in _by_context:  # a module comes again, as its forward
                 entry = _by_context[context] = _by_function.setdefault(_key_of(function), _Entry())
                 entry.contexts.add(context)
                 entry.hook_each_context()
-        return wrap(context, function)
+        return wrap(*args, **kwargs)
 
     contexts.__call__ = watched  # type: ignore[assignment]
 
@@ -79,9 +79,9 @@ def hook_running_function(hook: Hook) -> None:
     frame = inspect.currentframe()
     while frame is not None and not handlers.begins_compiled_code(frame.f_code):
         frame = frame.f_back
-    with hooks.providing(FEATURE):
+    with providing(Feature.SERVING):
         entry = frame and _by_context.get(frame.f_locals["self"])
-        if frame and entry and not entry.hook and hooks.is_on(FEATURE):
+        if frame and entry and not entry.hook and is_on(Feature.SERVING):
             frame.f_locals["cleanups"].append(hook())
             entry.hook = hook
             entry.hook_each_context()

@@ -5,6 +5,7 @@ torch.export takes no backend, and ignores torch.compile inside the module that 
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 
 
 @contextlib.contextmanager
-def noting_bytecode(note: Callable[..., None]) -> Iterator[None]:
+def noting_bytecode(note: Callable[[CodeType, CodeType], None]) -> Iterator[None]:
     """`note` gets each frame's code, and the code that calls its compiled graph instead."""
-    with torch._dynamo.convert_frame.register_bytecode_hook(note):
+    with torch._dynamo.convert_frame.register_bytecode_hook(lambda *args, **_: note(*args[:2])):
         yield
 
 

@@ -7,48 +7,20 @@ is no public way to decide it for one line, or to have a frame traced again.
 import contextlib
 import dataclasses
 import functools
-import operator
+import inspect
 import re
 import threading
-import traceback
 from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
 from traceback import FrameSummary
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch.fx import Node
 
-from torchmask._compat import handlers, hooks
+from torchmask._compat import handlers
+from torchmask._compat.faults import own_code, passing_on
+from torchmask._compat.features import Feature, is_on, providing
 
-FEATURE = "the fixed shapes of torchmask.compile"
-
-# Checked before dynamo is patched, so that a trace does not fail halfway for lack of one.
-NAMES_IN_TORCH = (
-    "_TorchCompileInductorWrapper",
-    "_TorchCompileWrapper",
-    "_dynamo.config.capture_scalar_outputs",
-    "_dynamo.exc.RestartAnalysis",
-    "_dynamo.exc.SkipFrame",
-    "_dynamo.exc.TensorifyScalarRestartAnalysis",
-    "_dynamo.exc.TorchRuntimeError",
-    "_dynamo.exc.Unsupported",
-    "_dynamo.exc.UserError",
-    "_dynamo.guards.GuardBuilder.CONSTANT_MATCH",
-    "_dynamo.guards.install_guard",
-    "_dynamo.source.AttrSource",
-    "_dynamo.source.CallFunctionNoArgsSource",
-    "_dynamo.symbolic_convert.InstructionTranslator.frame_summary",
-    "_dynamo.symbolic_convert.InstructionTranslator.import_source",
-    "_dynamo.symbolic_convert.InstructionTranslator.run",
-    "_dynamo.symbolic_convert.SpeculationLog.clear",
-    "_dynamo.utils.run_node",
-    "_dynamo.variables.builder.VariableBuilder",
-    "_subclasses.fake_tensor.DataDependentOutputException",
-    "_subclasses.fake_tensor.DynamicOutputShapeException",
-    "fx.experimental.symbolic_shapes.ShapeEnv._evaluate_expr",
-    "fx.experimental.symbolic_shapes.ShapeEnv.evaluate_sym_node",
-)
 _SELECTING = r"aten\.(nonzero|index|masked_|_?unique|bincount|repeat_inter)|`torchmask\."
 
 
@@ -170,37 +142,37 @@ def innermost_backend(backend: Any) -> Any:
     return backend
 
 
-def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> None:
+def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering | None]) -> None:
     """Patches dynamo. Traces for any backend that is not of this `kind` go on as before."""
-    operator.attrgetter(*NAMES_IN_TORCH)(torch)
     translators, utils = torch._dynamo.symbolic_convert.InstructionTranslator, torch._dynamo.utils
     builders = torch._dynamo.variables.builder.VariableBuilder
     trace, run_node, build = translators.run, utils.run_node, builders.__call__
+    signature_of_run_node = inspect.signature(run_node)
     fake = torch._subclasses.fake_tensor
     needs_capture = fake.DynamicOutputShapeException, fake.DataDependentOutputException
 
     @functools.wraps(trace)
     def steered_trace(translator: Any, *args: Any, **kwargs: Any) -> Any:
         steering = None
-        with hooks.providing(FEATURE):
+        with providing(Feature.FIXED_SHAPES):
             backend = innermost_backend(translator.output.compiler_fn)
-            if isinstance(backend, kind) and hooks.is_on(FEATURE):
+            if isinstance(backend, kind) and is_on(Feature.FIXED_SHAPES):
                 steering = steering_for(backend, Frame(translator))
-        run = functools.partial(trace, translator, *args, **kwargs)
+        run = functools.partial(passing_on, trace, translator, *args, **kwargs)
         outer, _state.steering = _state.steering, steering
         try:
             return run() if steering is None else steering.run(run)
         finally:
             _state.steering = outer
 
-    def run_or_capture(steering: Steering, tracer: Any, node: Node, *rest: Any) -> Any:
+    def run_or_capture(steering: Steering, node: Node, run: Callable[[], Any]) -> Any:
         try:
-            return run_node(tracer, node, *rest)
+            return run()
         except RuntimeError as error:
             if not (isinstance(error.__cause__, needs_capture) and steering.captures(node)):
                 raise
         with steering.frame.capturing(steering.captures_scalars):
-            return run_node(tracer, node, *rest)
+            return run()
 
     @functools.wraps(run_node)
     def steered_node(*args: Any, **kwargs: Any) -> Any:
@@ -209,18 +181,23 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
             return run_node(*args, **kwargs)
         outer, steering.frame.in_operator = steering.frame.in_operator, True
         try:
-            _, node, *operands, _ = args
-            steering.frame.last_operands = operands
-            run = functools.partial(run_or_capture, steering, *args, **kwargs)
-            return steering.evaluate(node, operands, run)
+            with own_code():
+                given = signature_of_run_node.bind(*args, **kwargs).arguments
+                node, operands = given["node"], [given["args"], given["kwargs"]]
+                steering.frame.last_operands = operands
+                stock = functools.partial(passing_on, run_node, *args, **kwargs)
+                run = functools.partial(run_or_capture, steering, node, stock)
+                return steering.evaluate(node, operands, run)
         finally:
             steering.frame.in_operator = outer
 
     @functools.wraps(build)
-    def steered_build(*args: Any) -> Any:
+    def steered_build(*args: Any, **kwargs: Any) -> Any:
         if _state.steering is None:
-            return build(*args)
-        return _state.steering.build_input(functools.partial(build, *args))
+            return build(*args, **kwargs)
+        stock = functools.partial(passing_on, build, *args, **kwargs)
+        with own_code():
+            return _state.steering.build_input(stock)
 
     builders.__call__ = steered_build  # type: ignore[assignment]
     translators.run = steered_trace  # type: ignore[assignment]
@@ -229,7 +206,7 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering]) -> 
 
 def capturing_scalars() -> Any:
     """Dynamo's `Tensor.item` looks at the global setting. The compile lock is held."""
-    return torch._dynamo.config.patch(capture_scalar_outputs=True)
+    return torch.compiler.config.patch(capture_scalar_outputs=True)
 
 
 def is_restart(error: BaseException) -> bool:
@@ -271,16 +248,6 @@ def stack_of(error: BaseException) -> list[FrameSummary]:
 def cause_of(error: BaseException) -> BaseException:
     """What a backend raised, without dynamo's wrapper."""
     return getattr(error, "inner_exception", error)
-
-
-def turn_off_if_misfit(error: BaseException) -> bool:
-    """Whether `error` says that a private name used in this package is gone."""
-    place = traceback.extract_tb(error.__traceback__)[-1:]
-    is_ours = any(Path(each.filename).parent == Path(__file__).parent for each in place)
-    if is_ours and isinstance(error, (AttributeError, ImportError)):
-        with hooks.providing(FEATURE):
-            raise error
-    return not hooks.is_on(FEATURE)
 
 
 def refuse(message: str) -> NoReturn:

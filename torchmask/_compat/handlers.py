@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from torchmask._compat.bytecode import constant_loaded_by
+
 _CATCHING = {
     "CHECK_EXC_MATCH",
     "CHECK_EG_MATCH",
@@ -112,7 +114,7 @@ def may_swallow(manager: type) -> bool:
     listed = list(dis.get_instructions(code))
     returned = [a for a, b in itertools.pairwise(listed) if b.opname == "RETURN_VALUE"]
     returned += [each for each in listed if each.opname == "RETURN_CONST"]
-    return any("CONST" not in each.opname or each.argval for each in returned)
+    return any(constant_loaded_by(each) not in (None, False) for each in returned)
 
 
 def begins_compiled_code(code: CodeType) -> bool:

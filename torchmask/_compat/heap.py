@@ -37,7 +37,14 @@ _OF_A_GENERATOR = (
 _EXAMPLES = ("value", "cm_obj")  # the empty object that stands for a new one
 _REAL_OBJECTS = (*_EXAMPLES, "f_globals", "wrapper_obj")
 _LEAVES = (kinds.ConstantVariable, kinds.SymNodeVariable, LazyVariableTracker, Placeholder)
-_PLAIN = {type(None), bool, int, str, kinds.ConstantVariable, *kinds.ConstantVariable.__subclasses__()}
+_PLAIN = {
+    type(None),
+    bool,
+    int,
+    str,
+    kinds.ConstantVariable,
+    *kinds.ConstantVariable.__subclasses__(),
+}
 _EQUAL_BY_VALUE = (
     *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
     *(types.MethodType, types.BuiltinMethodType),

@@ -1,40 +1,17 @@
-"""Attaches torchmask to parts of torch, so that one that has changed costs only its own feature."""
+"""Attaches torchmask to modules of torch as they are loaded."""
 
-import contextlib
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import torch
+from torchmask._compat.features import Feature, providing
 
-_turned_off: set[str] = set()
 _waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
-def is_on(feature: str) -> bool:
-    return feature not in _turned_off
-
-
-@contextlib.contextmanager
-def providing(feature: str) -> Iterator[None]:
-    """An error in the block turns `feature` off, with one warning, and goes no further."""
-    try:
-        yield
-    except Exception as error:
-        if is_on(feature):
-            _turned_off.add(feature)
-            warnings.warn(
-                f"torchmask has turned off {feature}, which does not fit torch "
-                f"{torch.__version__} ({type(error).__name__}: {error}). Its operators still work.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-
-
-def when_imported(name: str, feature: str, attach: Callable[[ModuleType], None]) -> None:
+def when_imported(name: str, feature: Feature, attach: Callable[[ModuleType], None]) -> None:
     """Calls `attach` with the module `name` once that is loaded, which can take seconds."""
     attach = providing(feature)(attach)
     if name in sys.modules:

@@ -1,6 +1,7 @@
 """Inductor's settings, caches and passes."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchmask._compat.hooks import providing, when_imported
+from torchmask._compat.features import Feature, is_on, providing
+from torchmask._compat.hooks import when_imported
 
 
 def makes_cuda_graphs() -> bool:
@@ -34,7 +36,6 @@ def add_to_cache_keys(digest: Callable[[], str]) -> None:
 
     The settings meant for this belong to one thread, and a user who assigns them would drop it.
     """
-    feature = "the check that cached graphs are from this version"
 
     def extend(codecache: Any) -> None:
         describe = codecache.FxGraphHashDetails.__init__
@@ -42,12 +43,12 @@ def add_to_cache_keys(digest: Callable[[], str]) -> None:
         @functools.wraps(describe)
         def describe_with_digest(details: Any, *args: Any, **kwargs: Any) -> None:
             describe(details, *args, **kwargs)
-            with providing(feature):
+            with providing(Feature.CACHE_KEYS):
                 details.torchmask = digest()
 
         codecache.FxGraphHashDetails.__init__ = describe_with_digest
 
-    when_imported("torch._inductor.codecache", feature, extend)
+    when_imported("torch._inductor.codecache", Feature.CACHE_KEYS, extend)
 
 
 def offer_in_place_forms(
@@ -67,11 +68,14 @@ def offer_in_place_forms(
             fallback(writer)(self, *args, **options)
             return self
 
+        def is_allowed(node: Node) -> bool:
+            return is_on(Feature.IN_PLACE) and is_safe(node)
+
         for op, in_place, writer in forms:
             lowering.lowerings[in_place] = functools.partial(lower, writer)
-            reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_safe)
+            reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, is_allowed)
 
-    when_imported("torch._inductor.fx_passes.reinplace", "inductor's writes in place", offer)
+    when_imported("torch._inductor.fx_passes.reinplace", Feature.IN_PLACE, offer)
 
 
 def keep_asserts(is_ours: Callable[[str], bool]) -> None:
@@ -83,14 +87,18 @@ def keep_asserts(is_ours: Callable[[str], bool]) -> None:
         fused = lowering.lowerings[op]
         apart = lowering.fallback_handler(op, add_to_fallback_set=False)
 
-        def lower(condition: Any, message: str) -> Any:
-            is_dropped = not lowering.config.assert_indirect_indexing and is_ours(message)
-            on_gpu = condition.get_device().type != "cpu"
-            return (apart if is_dropped and on_gpu else fused)(condition, message)
+        @functools.wraps(fused)
+        def lower(*args: Any, **kwargs: Any) -> Any:
+            chosen = fused
+            with providing(Feature.CUDA_ASSERTS):
+                condition, message, *_ = *args, *kwargs.values()
+                is_dropped = not lowering.config.assert_indirect_indexing and is_ours(message)
+                chosen = apart if is_dropped and condition.get_device().type != "cpu" else fused
+            return chosen(*args, **kwargs)
 
         lowering.lowerings[op] = lower
 
-    when_imported("torch._inductor.lowering", "its asserts without those on indices", wrap)
+    when_imported("torch._inductor.lowering", Feature.CUDA_ASSERTS, wrap)
 
 
 def keep_asserts_out_of_openmp(is_ours: Callable[[str], bool]) -> None:
@@ -98,19 +106,20 @@ def keep_asserts_out_of_openmp(is_ours: Callable[[str], bool]) -> None:
     there aborts the process. ATen's kernel is no way out: torch 2.11's AOTInductor drops its error.
     """
     op = torch.ops.aten._assert_async.msg
-    feature = "its guard against an abort when a check fails on the CPU"
 
     def wrap(cpp: Any) -> None:
         emit = cpp.KernelGroup.finalize_kernel
 
         @functools.wraps(emit)
-        def emit_outside(group: Any, kernel: Any, nodes: Any) -> None:
-            with providing(feature):
+        def emit_outside(*args: Any, **kwargs: Any) -> Any:
+            with providing(Feature.OPENMP_ASSERTS):
+                given = inspect.signature(emit).bind(*args, **kwargs).arguments
+                group, nodes = given["self"], given["nodes"]
                 origins = [each for node in nodes for each in node.node.origins]
                 if any(each.target is op and is_ours(each.args[1]) for each in origins):
                     group.ws.close()
-            emit(group, kernel, nodes)
+            return emit(*args, **kwargs)
 
         cpp.KernelGroup.finalize_kernel = emit_outside
 
-    when_imported("torch._inductor.codegen.cpp", feature, wrap)
+    when_imported("torch._inductor.codegen.cpp", Feature.OPENMP_ASSERTS, wrap)

@@ -21,6 +21,7 @@ from torchmask._compat import modes
 from torchmask._compat.activation import Activation, Registers
 from torchmask._compat.bytecode import Flow
 from torchmask._compat.heap import Heap, Originals
+from torchmask._compat.unlisted import Unlisted
 from torchmask._compat.variables import Variable
 
 _aten = torch.ops.aten
@@ -58,6 +59,7 @@ class Checkpoint(NamedTuple):
     heap: Heap
     modes: modes.Modes
     lengths: tuple[int, ...]
+    unlisted: Unlisted
 
 
 class Interpreter:
@@ -73,17 +75,18 @@ class Interpreter:
     def directing(self) -> Iterator[None]:
         output, push, pop = self._output, self._output.push_tx, self._output.pop_tx
 
-        def enter(translator: Any) -> None:
-            push(translator)
+        def enter(*args: Any, **kwargs: Any) -> Any:
+            result, translator = push(*args, **kwargs), output.current_tx
             self.activation = Activation(translator, self.activation, self._flows)
             self._hook_translator(translator)
             self._hook_tracer(output.current_tracer)
+            return result
 
-        def leave() -> Any:
+        def leave(*args: Any, **kwargs: Any) -> Any:
             for name in ("step", "call_function", "exception_handler"):
                 vars(self.activation.translator).pop(name, None)
             self.activation = self.activation.caller
-            return pop()
+            return pop(*args, **kwargs)
 
         self._originals.changed(output.side_effects)
         output.push_tx, output.pop_tx = enter, leave
@@ -97,15 +100,19 @@ class Interpreter:
     def _hook_translator(self, translator: Any) -> None:
         step, call, handle = translator.step, translator.call_function, translator.exception_handler
 
-        def call_function(function: Variable, args: list[Variable], kwargs: Any) -> None:
-            result = self._director.call(function, args, kwargs)
-            return call(function, args, kwargs) if result is None else translator.push(result)
+        def directed_step(*args: Any, **kwargs: Any) -> bool:
+            return self._director.step(functools.partial(step, *args, **kwargs))
 
-        def exception_handler(error: Exception) -> None:
-            self._director.on_error(isinstance(error, _ERROR_OF_AN_OPERATOR))
-            handle(error)
+        def call_function(*args: Any, **kwargs: Any) -> Any:
+            result = self._director.call(*(*args, *kwargs.values())[:3])
+            return call(*args, **kwargs) if result is None else translator.push(result)
 
-        translator.step = functools.partial(self._director.step, step)
+        def exception_handler(*args: Any, **kwargs: Any) -> Any:
+            given = (*args, *kwargs.values())
+            self._director.on_error(any(isinstance(x, _ERROR_OF_AN_OPERATOR) for x in given))
+            return handle(*args, **kwargs)
+
+        translator.step = directed_step
         translator.call_function, translator.exception_handler = call_function, exception_handler
 
     def _hook_tracer(self, tracer: Any) -> None:
@@ -225,7 +232,15 @@ class Interpreter:
     def checkpoint(self) -> Checkpoint:
         own = self.activation
         heap = self.heap([own.stack, own.variables, own.arguments])
-        return Checkpoint(own.save(), heap, modes.current(), tuple(map(len, self._growing_lists())))
+        lengths = tuple(map(len, self._growing_lists()))
+        return Checkpoint(own.save(), heap, modes.current(), lengths, self._unlisted())
+
+    def _unlisted(self) -> Unlisted:
+        return Unlisted(self.activation.translator, self.effects)
+
+    def unlisted_change_since(self, checkpoint: Checkpoint) -> str | None:
+        """The name of a field of dynamo's that can be neither put back nor merged."""
+        return checkpoint.unlisted.first_difference(self._unlisted())
 
     def rewind(self, checkpoint: Checkpoint) -> None:
         while len(self._output.cleanup_hooks) > checkpoint.lengths[0]:

@@ -23,6 +23,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torchmask._compat import symbols
+from torchmask._compat.faults import own_code
+from torchmask._compat.features import Feature, is_on
 
 leaves = tree_leaves
 aten = torch.ops.aten
@@ -59,8 +61,10 @@ class _Pass(CustomGraphPass):
         self.earlier, self.transform, self.key = earlier, transform, key
 
     def __call__(self, graph: Graph) -> None:
-        for each in (*self.earlier, self.transform):
+        for each in self.earlier:
             each(graph)
+        with own_code():
+            self.transform(graph)
 
     def uuid(self) -> Any:
         """None, which turns caching off, if a pass of the user's has none."""
@@ -78,6 +82,8 @@ def with_inductor(compiler: Any, first: Transform, last: Transform, key: Any) ->
         given = compiler.config.get(name, getattr(torch._inductor.config, name)) or []
         earlier = list(given) if isinstance(given, (list, tuple)) else [given]
         compiler.config[name] = _Pass(earlier, transform, key)
+    if not is_on(Feature.CUDA_ASSERTS):
+        compiler.config["assert_indirect_indexing"] = True
     return compiler
 
 
@@ -87,6 +93,7 @@ def _decompositions() -> dict[Any, Any]:
         return select_decomp_table()
 
 
+@own_code()
 def _interpreted(module: GraphModule, inputs: Any) -> Any:
     """A real tensor may have other strides than its fake one, so a view must be free to copy."""
     for view in (aten.view.default, UNCHECKED_VIEW.default):
@@ -97,6 +104,7 @@ def _interpreted(module: GraphModule, inputs: Any) -> Any:
 
 
 def with_aot_eager(first: Transform, last: Transform) -> Callable[..., Any]:
+    @own_code()
     def transformed(module: GraphModule) -> GraphModule:
         first(module.graph)
         last(module.graph)
@@ -128,7 +136,7 @@ def has_lost_its_tags(node: Node) -> bool:
 def tangents_of(graph: Graph) -> list[Node]:
     """The incoming gradients. A graph without backward has none."""
     inputs = graph.find_nodes(op="placeholder")
-    return [each for each in inputs if str(each.target).startswith("tangents")]
+    return [each for each in inputs if each.meta["desc"].is_tangent()]
 
 
 def written_inputs(graph: Graph) -> list[Node]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from torchmask._compat.features import Feature
 from torchmask._compat.hooks import when_imported
 
 
@@ -15,6 +16,6 @@ def operator_names(prefix: str) -> list[str]:
 def when_jagged_tensors_exist(callback: Callable[[type], None]) -> None:
     when_imported(
         "torch.nested._internal.nested_tensor",
-        "its error message for jagged tensors",
+        Feature.JAGGED,
         lambda module: callback(module.NestedTensor),
     )

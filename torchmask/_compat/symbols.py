@@ -23,6 +23,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from torchmask._compat.faults import own_code, passing_on
+
 __all__ = ["FloorDiv", "Max", "Min", "tree_leaves"]
 
 _NO_LIMIT = 2**62  # torch bounds every size by the range of int64
@@ -237,10 +239,12 @@ def answering_guards(shape_env: Any, decide: Callable[[Any], Answer | None]) -> 
     """Asks `decide` about each condition on a count that would end the trace."""
     evaluate = shape_env._evaluate_expr
 
-    def evaluate_or_ask(condition: Any, *args: Any, **kwargs: Any) -> Any:
+    @own_code()
+    def evaluate_or_ask(*args: Any, **kwargs: Any) -> Any:
         try:
-            return evaluate(condition, *args, **kwargs)
+            return passing_on(evaluate, *args, **kwargs)
         except GuardOnDataDependentSymNode:
+            condition, *_ = *args, *kwargs.values()
             is_condition = (
                 isinstance(condition, sympy.logic.boolalg.Boolean) and not condition.is_Symbol
             )
@@ -263,16 +267,16 @@ def answering_guards(shape_env: Any, decide: Callable[[Any], Answer | None]) -> 
 def watching_guards(shape_env: Any, notify: Callable[[set[Any]], None]) -> Iterator[None]:
     """Tells `notify` the counts in each condition that tracing asks about with success."""
     evaluate = shape_env.evaluate_sym_node
-
     signature = inspect.signature(evaluate)
 
     def evaluate_and_tell(*args: Any, **kwargs: Any) -> Any:
         answer = evaluate(*args, **kwargs)
-        given = signature.bind(*args, **kwargs).arguments
-        number = given["sym_node"]
-        is_branch = number.pytype is bool and given.get("fallback_value") is None
-        if is_branch and (counts := counts_in(number._expr)):
-            notify(counts)
+        with own_code():
+            given = signature.bind(*args, **kwargs).arguments
+            number = given["sym_node"]
+            is_branch = number.pytype is bool and given.get("fallback_value") is None
+            if is_branch and (counts := counts_in(number._expr)):
+                notify(counts)
         return answer
 
     shape_env.evaluate_sym_node = evaluate_and_tell

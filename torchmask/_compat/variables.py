@@ -12,6 +12,8 @@ from torch._dynamo.symbolic_convert import compare_op_handlers
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch.fx import Node
 
+from torchmask._compat.faults import own_code
+
 Variable = Any  # a VariableTracker
 UNKNOWN: Any = object()
 ASSERT = torch._assert
@@ -153,11 +155,13 @@ def watching_identities(observe: Callable[[list[Node]], None]) -> Iterator[None]
     """Reports the symbols in an `is` between numbers of one type, which dynamo takes to be false
     without a guard. The compile lock is held."""
 
-    def compare(handler: Any, translator: Any, operands: list[Variable], options: Any) -> Variable:
-        nodes = list(filter(None, (number_node_of(unwrapped(each)) for each in operands)))
-        if nodes and len(set(map(type_of, operands))) == 1:
-            observe(nodes)
-        return handler(translator, operands, options)
+    def compare(handler: Any, /, *args: Any, **kwargs: Any) -> Variable:
+        with own_code():
+            operands = next(each for each in args if is_a(each, (list, tuple)))
+            nodes = list(filter(None, (number_node_of(unwrapped(each)) for each in operands)))
+            if nodes and len(set(map(type_of, operands))) == 1:
+                observe(nodes)
+        return handler(*args, **kwargs)
 
     before = {name: compare_op_handlers[name] for name in ("is", "is not")}
     compare_op_handlers.update({name: functools.partial(compare, x) for name, x in before.items()})

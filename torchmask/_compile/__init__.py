@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import GraphModule
 
-from torchmask._compat import dynamo, entries, frames, hooks, inductor
+from torchmask._compat import dynamo, entries, frames, inductor, vetting
+from torchmask._compat.features import Feature, is_on, providing
 from torchmask._compile import fusion, in_place  # noqa: F401  (they register rules)
 from torchmask._compile.decisions import Decisions
 from torchmask._compile.notes import STATIC_REFUSAL, Entry
@@ -20,7 +21,7 @@ from torchmask._compile.report import Report
 from torchmask._library import source_digest
 from torchmask._ops import linear_rows  # noqa: F401  (a cached graph may call its operator)
 
-_MISFIT = f"torchmask cannot steer the tracing of torch {torch.__version__}"
+MISFIT = f"torchmask cannot steer the tracing of torch {torch.__version__}"
 
 
 @dataclass(unsafe_hash=True)  # not frozen, since dynamo sets an attribute on a backend
@@ -46,16 +47,20 @@ class Backend:
     def pads(self) -> bool:
         return self.then in ("inductor", "aot_eager")
 
-    def __call__(
-        self, module: GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
-    ) -> Any:
-        compiler = dynamo.resolve_backend(self.then, mode, options)
+    @property
+    def fits_this_torch(self) -> bool:
+        if self.exports:
+            return is_on(Feature.EXPORT)
+        return is_on(Feature.STATIC if self.static else Feature.FIXED_SHAPES)
+
+    def __call__(self, module: GraphModule, inputs: list[Any], **settings: Any) -> Any:
+        compiler = dynamo.resolve_backend(self.then, **settings)
         if trace := frames.current_steering():
             from torchmask._compile.stages import compile_graph
 
             return compile_graph(trace, module, inputs, compiler)
-        if self.static:
-            raise RuntimeError(f"{STATIC_REFUSAL} {_MISFIT}")
+        if self.static and not self.explains:
+            raise RuntimeError(f"{STATIC_REFUSAL} {MISFIT}")
         return compiler(module, inputs)
 
     def reset(self) -> None:
@@ -74,11 +79,12 @@ def _patch_dynamo() -> None:
     global _is_patched
     if _is_patched:
         return
-    with hooks.providing(frames.FEATURE):
+    vetting.vet_once()
+    with providing(Feature.FIXED_SHAPES):
         from torchmask._compile import stages, trace  # noqa: F401  (a misfit shows on import)
 
-        frames.steer_traces(Backend, trace.Trace)
-    with hooks.providing(entries.FEATURE):
+        frames.steer_traces(Backend, trace.trace_for)
+    with providing(Feature.SERVING):
         entries.watch_entries(Backend)
     _is_patched = True
 
@@ -97,7 +103,6 @@ def _is_our_check(message: str) -> bool:
     return message.startswith(("torchmask: ", "unpad: "))
 
 
-dynamo.name_backend("torchmask", "torchmask._compile:backend")
 inductor.add_to_cache_keys(source_digest)
 inductor.keep_asserts(_is_our_check)
 inductor.keep_asserts_out_of_openmp(_is_our_check)
@@ -129,8 +134,9 @@ def backend_for(
     made = kind(then, static, capacity, explains, head_capacity)
     _check_capacity("capacity", capacity, made)
     _check_capacity("head_capacity", head_capacity, made)
-    if hooks.is_on(frames.FEATURE):
-        dynamo.resolve_backend(then, options.get("mode"), options.get("options"))  # for its errors
+    if made.fits_this_torch:
+        settings = {name: options.get(name) for name in ("mode", "options")}
+        dynamo.resolve_backend(then, **settings)  # for its errors
     return made
 
 
@@ -156,13 +162,13 @@ def compile(
             compile, static=static, capacity=capacity, head_capacity=head_capacity, **options
         )
     own = backend_for(options, static, capacity, head_capacity)
-    if not hooks.is_on(frames.FEATURE):
+    if not own.fits_this_torch:
         if static:
-            raise RuntimeError(f"{STATIC_REFUSAL} {_MISFIT}")
+            raise RuntimeError(f"{STATIC_REFUSAL} {MISFIT}")
         return torch.compile(fn_or_module, backend=own.then, **options)
     if static:
         options["fullgraph"] = True
-        with hooks.providing("static=True for a function that dynamo has given up on"):
+        with providing(Feature.SECOND_LOOK):
             entries.look_again(fn_or_module)
     return torch.compile(fn_or_module, backend=own, **options)
 
@@ -186,11 +192,12 @@ def explain(
         torch.compiler.reset()
         own.decisions = decisions = Decisions()
         try:
-            torch.compile(fn_or_module, backend=own, **options)(*args, **kwargs)
+            backend = own if own.fits_this_torch else own.then
+            torch.compile(fn_or_module, backend=backend, **options)(*args, **kwargs)
         finally:
             torch.compiler.reset()
-        if not hooks.is_on(frames.FEATURE):
-            return Report(False, [], [Entry("<unknown>", 0, _MISFIT)])
+        if not own.fits_this_torch:
+            return Report(False, [], [Entry("<unknown>", 0, MISFIT)])
         return decisions.report()
 
     return run

@@ -2,11 +2,16 @@
 
 import re
 import textwrap
+import traceback
+from pathlib import Path
 
 from torchmask._compat import frames
+from torchmask._compat.faults import summary_of
 from torchmask._compile.notes import USE_PACK, USE_WHERE, Entry, Place, entry_at
+from torchmask._library import PACKAGE
 
 _LONGEST_QUOTE = 160
+_REPORT_IT = "Please report that, with the output of `python -m torchmask`."
 _NEEDS_A_NUMBER = (
     "Python needs a number here that depends on data",
     "Keep it as a 0-dim tensor, or compute it outside the compiled function.",
@@ -60,6 +65,14 @@ def of_a_missing_count(place: Place) -> Entry:
 def of_a_write(place: Place) -> Entry:
     reason = "a tensor that backward needs is written in place; torch's warning says which"
     return entry_at(place, reason, "Write to a clone() of it.")
+
+
+def of_a_fault(error: Exception, place: Place) -> Entry:
+    """For an error in torchmask's own code."""
+    calls = traceback.extract_tb(error.__traceback__)
+    last = [each for each in calls if Path(each.filename).is_relative_to(PACKAGE)][-1]
+    origin = f"{Path(last.filename).name}:{last.lineno}"
+    return entry_at(place, f"torchmask failed at its {origin} ({summary_of(error)})", _REPORT_IT)
 
 
 def of_a_crash(error: BaseException, place: Place) -> Entry:

@@ -113,8 +113,8 @@ def _logical(primitive: Callable[..., Tensor], op: Any, opaque: Opaque, *masks: 
 
 
 def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **options: Any) -> Any:
-    """A package made by torch 2.11 hands a custom operator the wrong dtype, so pass it none."""
-    if torch.__version__ >= "2.14" or not aot.is_making_a_package():
+    """Where a package would hand the operator the wrong dtype, passes it none."""
+    if not aot.is_making_a_package_that_mistakes_dtypes():
         return NotImplemented
     expected = opaque(op, image, *statistics, **options)
     exact = torch.promote_types(image.dtype, expected.dtype)
@@ -126,7 +126,7 @@ def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **optio
 
 def _without_dtype(op: Any, opaque: Opaque, self: Tensor, *args: Any, **options: Any) -> Any:
     """As for `_normalize`."""
-    if torch.__version__ >= "2.14" or not aot.is_making_a_package() or not options.get("dtype"):
+    if not aot.is_making_a_package_that_mistakes_dtypes() or not options.get("dtype"):
         return NotImplemented
     dtype = opaque(op, self, *args, **options).dtype
     exact = self.to(torch.promote_types(self.dtype, dtype))

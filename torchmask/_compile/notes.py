@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from torchmask._compat.faults import Signal
+
 _NOT_THE_USERS = tuple(
     f"{Path(each).parent}{os.sep}" for each in (torch.__file__, Path(__file__).parent)
 )
@@ -36,7 +38,7 @@ class Entry:
         return " ".join(filter(None, parts))
 
 
-class Refusal(Exception):
+class Refusal(Signal):
     """Why some code cannot be made static, and what to write in its place."""
 
     def __init__(self, reason: str, advice: str, place: "Place | None" = None) -> None:

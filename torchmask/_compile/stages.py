@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from torchmask._compat import aot, joint, symbols
+from torchmask._compat.faults import own_code, passing_on
 from torchmask._compile import hazards, recompute, serving
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed.context import Options
@@ -36,6 +37,7 @@ def _nodes_in(module: GraphModule) -> list[Node]:
     return [node for each in _graphs_in(module) for node in each.graph.nodes]
 
 
+@own_code()
 def compile_graph(
     trace: Trace, module: GraphModule, inputs: list[Any], compiler: Compiler
 ) -> Callable[..., Any]:
@@ -56,7 +58,7 @@ def _through_the_stages(
     trace.unchecked += _unchecked_in(_nodes_in(module))
     # Both arise only in a refused frame, whose selections fullgraph=True may have captured.
     if trace.visible_to_python or not trace.may_rewrite:
-        return compiler(module, inputs)
+        return passing_on(compiler, module, inputs)
 
     nodes = _nodes_in(module)
     has_branches = _screen_branches(trace, module)
@@ -72,7 +74,7 @@ def _through_the_stages(
         copy_views_of_inputs(module.graph)
         module.recompile()
     if not (has_masks or trace.fixed):
-        return compiler(module, inputs)
+        return passing_on(compiler, module, inputs)
 
     written_inputs = WrittenInputs(module, nodes)
     if not backend.static:
@@ -89,7 +91,7 @@ def _through_the_stages(
     for each in _graphs_in(module):
         each.recompile()
     with trace.capturing(), _keeping_impure_calls_apart(nodes):
-        compiled = compiler(module, inputs)
+        compiled = passing_on(compiler, module, inputs)
     if backend.exports:  # as for any exported program, its inputs must not overlap
         return compiled
     return written_inputs.guarding(compiled, backend.static, has_branches)

@@ -5,17 +5,17 @@ later stage reports a failure, the sites to blame are refused and the frame is t
 refused site is a graph break, exactly as under torch.compile. Where there is none to blame, the
 whole frame is refused: it is then traced as torch.compile would, with nothing captured and nothing
 assumed. If the backend fails even then, the early rewrites are refused too, since torch.compile may
-get by without.
+get by without. After an error in torchmask's own code, the frame is not steered at all.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable
 from traceback import FrameSummary
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch.fx import Node
 
-from torchmask._compat import frames, joint, symbols, variables
+from torchmask._compat import faults, frames, joint, symbols, variables
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame, Site
 from torchmask._compile import assumptions, causes
@@ -38,8 +38,18 @@ if TYPE_CHECKING:
     from torchmask._compile import Backend
 
 
-class _TraceAgain(Exception):
+class _TraceAgain(faults.Signal):
     """Ends a trace from inside the backend. Dynamo and inductor wrap it on its way out."""
+
+
+def trace_for(backend: "Backend", frame: Frame) -> "Trace | None":
+    is_left_to_torch = backend.decisions.is_refused(_part_of(frame, "steering"))
+    return None if is_left_to_torch else Trace(backend, frame)
+
+
+def _part_of(frame: Frame, name: str) -> Site:
+    """Under which something is refused for a whole frame."""
+    return frame.site._replace(part=(frame.site.part, name))
 
 
 class Trace:
@@ -47,7 +57,7 @@ class Trace:
         self.backend, self.frame, self.decisions = backend, frame, backend.decisions
         self.captures_scalars = backend.static
         self.is_frame_refused = self.decisions.is_refused(frame.site)
-        self._site_of_rewrites = frame.site._replace(part=(frame.site.part, "rewrites"))
+        self._site_of_rewrites = _part_of(frame, "rewrites")
         self.may_rewrite = not self.decisions.is_refused(self._site_of_rewrites)
         self.has_reached_backend = self.is_rewriting = False
         self.captured: dict[Node, Site] = {}
@@ -67,6 +77,13 @@ class Trace:
     # While dynamo traces
 
     def run(self, trace: Callable[[], None]) -> None:
+        try:
+            with faults.own_code():
+                self._run_with_hooks(trace)
+        except faults.Fault as fault:
+            self._recover_from_a_fault(fault.error)
+
+    def _run_with_hooks(self, trace: Callable[[], None]) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 for hook in self._hooks():
@@ -197,9 +214,7 @@ class Trace:
     def _recover_from(self, error: Exception) -> None:
         """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
         cause, static = frames.cause_of(error), self.backend.static
-        if frames.turn_off_if_misfit(cause) or (
-            self.branches and self.branches.learns_from_a_failure()
-        ):
+        if self.branches and self.branches.learns_from_a_failure():
             self.frame.trace_again()
         stack = frames.stack_of(error) or frames.stack_of(cause)
         known = self._known_cause(cause, stack)
@@ -221,6 +236,20 @@ class Trace:
         else:
             self._refuse_sites(failures or [Failure(of_dynamo, [])])
             self.frame.trace_again()
+
+    def _recover_from_a_fault(self, error: Exception) -> NoReturn:
+        file, line, name = self.frame.site
+        entry = causes.of_a_fault(error, [FrameSummary(file, line, str(name))])
+        if self.branches and self.branches.learns_from_a_failure():
+            self.frame.trace_again()
+        if self.backend.static and not self.backend.explains:
+            frames.refuse(f"{STATIC_REFUSAL}\n{entry}")
+        self.decisions.refuse(_part_of(self.frame, "steering"), entry)
+        if entry.reason not in self.decisions.faults:  # the frame after a break may have it too
+            self.decisions.faults.add(entry.reason)
+            message = f"{entry.reason}, so this is compiled as by torch.compile. {entry.advice}"
+            faults.warn_while_tracing(message, file, line)
+        self.frame.trace_again()
 
     def _failure_with_branches(
         self, error: BaseException, stack: list[FrameSummary]

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 from torchmask._compat import export as compat
 from torchmask._compat import frames, onnx, trees
-from torchmask._compile import Backend, backend_for
+from torchmask._compile import MISFIT, Backend, backend_for
 from torchmask._compile.notes import ASSUMED, OVER_CAPACITY
 from torchmask._export.portable import Portable, laid_out_as_traced
 
@@ -35,7 +35,7 @@ class _Exporter(Backend):
     has_compiled = False
     conditions: list[str]
 
-    def __call__(self, module: GraphModule, inputs: list[Any], **options: Any) -> Any:  # type: ignore[override]
+    def __call__(self, module: GraphModule, inputs: list[Any], **options: Any) -> Any:
         compiled = super().__call__(module, inputs, **options)
         self.conditions = compat.conditions_on_sizes(frames.current_steering().frame.shape_env)
 
@@ -163,6 +163,8 @@ def export(
     options.pop("strict", None)  # dynamo reads the code in any case
     given = args, dict(kwargs or {})
     backend = backend_for({"backend": "aot_eager"}, True, capacity, None, kind=_Exporter)
+    if not backend.fits_this_torch:
+        raise RuntimeError(f"export: {MISFIT}")
     run = _compile(module, _marked(module, given, options.get("dynamic_shapes")), backend)
     if run is None:
         return _if_fixed(torch.export.export(module, *given, strict=False, **options))

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
+
+from torchmask._versions import OLDEST_TORCH
 
 PACKAGE = Path(__file__).resolve().parent.parent
 _CORE, _SHIM = PACKAGE / "_core.abi3.so", PACKAGE / "_C.abi3.so"
@@ -22,8 +25,10 @@ def abi_of(version: str) -> str:
 
 def load() -> tuple[dict[str, Any], Path]:
     """Returns what the build recorded, and the shim in use."""
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        raise ImportError(f"torchmask needs torch 2.11 or later, but found {torch.__version__}")
+    if TorchVersion(".".join(torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+        raise ImportError(
+            f"torchmask needs torch {OLDEST_TORCH} or later, but found {torch.__version__}"
+        )
     if not all(path.exists() for path in (_CORE, _SHIM, _RECORD)):
         raise ImportError(
             f"torchmask in {PACKAGE} has not been built. If that is a source tree, run "

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmask._compat import subclasses
+from torchmask._compat.features import Feature
 from torchmask._compat.hooks import when_imported
 from torchmask._library import ops, overloads, with_writers
 from torchmask._rules import sharding
@@ -93,5 +94,5 @@ def _register_jagged(cls: type) -> None:
         torch.library.register_torch_dispatch(name, cls, _refuse_jagged)
 
 
-when_imported("torch.distributed.tensor", "its rules for DTensor", _register_dtensor)
+when_imported("torch.distributed.tensor", Feature.DTENSOR, _register_dtensor)
 subclasses.when_jagged_tensors_exist(_register_jagged)

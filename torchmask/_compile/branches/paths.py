@@ -294,6 +294,7 @@ class Paths:
         held = variables.contexts_in(own.stack)
         was_open = variables.contexts_in(branch.start.checkpoint.registers.stack)
         _screen_contexts([x for x in was_open if all(x is not each for each in held)])
+        self._screen_unlisted_state(branch)
         if branch.first is None:
             branch.first = outcome
             prefix = self._tape.events[branch.start.position : branch.decided_at]
@@ -306,6 +307,11 @@ class Paths:
         self.merged.setdefault(branch.site, self.open.pop())
         branch.first = branch.start = None
         self._go(own, Exits(flags, Place(branch.site, branch.stack, branch.extent.origin)))
+
+    def _screen_unlisted_state(self, branch: Branch) -> None:
+        if field := self._interpreter.unlisted_change_since(branch.start.checkpoint):
+            reason = f"one side changes state that cannot be put back (dynamo's `{field}`)"
+            raise Refusal(reason, USE_WHERE, branch.stack)
 
     def _rewind(self, start: Start, events: list[Event]) -> None:
         own, tape = self._own, self._tape
@@ -389,6 +395,7 @@ class Paths:
 
     def _trace_again(self, branch: Branch, truth: bool) -> None:
         """Drops all that has been traced since the decision."""
+        self._screen_unlisted_state(branch)
         events, start = self._tape.events, branch.start
         kept, dropped = events[: branch.decided_at], events[branch.decided_at :]
         del self.open[self.open.index(branch) :]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from torchmask._compat import joint, symbols
+from torchmask._compat import faults, joint, symbols
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed import bools, rules
 from torchmask._compile.fixed.claims import in_words, open_claims, users_message
@@ -86,7 +86,7 @@ class Walk:
 
     @contextlib.contextmanager
     def _tracing_for(self, node: Node, before: Node, side: int) -> Iterator[None]:
-        """The block's tensor code joins the graph, and an error in it fails the group of `node`."""
+        """The block's tensor code joins the graph, and a refusal fails the group of `node`."""
         self._cx.node, self._cx.device, last = node, _device_of(node), before.prev
         self._cx.checks.sides, self._cx.checks.device = self._sides.chain(side), self._cx.device
         try:
@@ -94,8 +94,10 @@ class Walk:
                 yield
         except Refusal as refusal:
             self.fail(node, refusal.reason, refusal.advice)
-        except Exception as error:  # a fault in a rule must cost no more than the graph break
-            problem = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        except Exception as error:
+            if faults.is_fault(error) and not self._cx.options.static:
+                raise
+            problem = faults.summary_of(error)
             self.fail(node, f"the rule for {self._cx.name()} failed: {problem}", USE_PACK)
         while (last := last.next) is not before:
             self.added[self._group_of[node]].append(last)

@@ -1,11 +1,14 @@
 """A hook that does not fit the installed torch costs its own feature, and nothing else."""
 
-import operator
+import inspect
 
 import pytest
 import torch
 from support import python
+from torch._dynamo.comptime import comptime
+from torch.utils.checkpoint import checkpoint
 
+import torchmask
 from tools.toolchain import ROOT
 from torchmask._compat import frames
 
@@ -42,11 +45,11 @@ assert not set(before) & set(once) and functions() == once
 
 def test_each_hook_of_the_import_fails_alone():
     code = f"""
-import torch, torch._dynamo.backends.registry as registry, torch._inductor.codecache as codecache
+import torch, torch._inductor.codecache as codecache
 import torch._inductor.fx_passes.reinplace as reinplace, torch.distributed.tensor.experimental as dt
 import torch.onnx._internal.exporter._decomp as onnx, torch.nested._internal.nested_tensor as jagged
 import torch._subclasses.functional_tensor as functional
-del registry._BACKENDS, codecache.FxGraphHashDetails, reinplace.InplaceableOp, dt.register_sharding
+del codecache.FxGraphHashDetails, reinplace.InplaceableOp, dt.register_sharding
 del onnx.create_onnx_friendly_decomposition_table, functional.disable_functional_mode
 kind = jagged.NestedTensor
 del jagged.NestedTensor
@@ -54,14 +57,14 @@ import torchmask
 jagged.NestedTensor = kind
 {WORKS}"""
     warned = warnings_of(code)
-    assert len(warned) == len(set(warned)) == 7
+    assert len(warned) == len(set(warned)) == 6
 
 
 def test_a_hook_that_fails_later_does_not_fail_torchs_import():
     code = f"""
 import torchmask
-from torchmask._compat import hooks
-hooks.when_imported("torch._dynamo.eval_frame", "a feature", lambda module: module.renamed)
+from torchmask._compat import features, hooks
+hooks.when_imported("torch._dynamo.eval_frame", features.Feature.ONNX, lambda module: module.gone)
 {WORKS}"""
     assert len(warnings_of(code)) == 1
 
@@ -69,12 +72,10 @@ hooks.when_imported("torch._dynamo.eval_frame", "a feature", lambda module: modu
 @pytest.mark.parametrize(
     "change",
     [
-        "del torch._dynamo.symbolic_convert.SpeculationLog.clear",
         "import torchmask._compat.frames as frames; frames.Frame.__init__ = lambda _, t: t.renamed",
-        "del torch._C._is_alias_of",
         "del torch._dynamo.variables.base.ValueMutationExisting",
     ],
-    ids=["a name", "an attribute of a trace", "a name that a later stage uses", "an import"],
+    ids=["an attribute of a trace", "an import"],
 )
 def test_without_dynamos_hooks_it_is_torch_compile(change):
     code = f"""
@@ -92,10 +93,54 @@ with pytest.raises(RuntimeError, match="static=True.*cannot steer"):
     assert len(warnings_of(code)) == 1
 
 
-def test_the_installed_torch_has_each_name():
-    import torch._dynamo
+def test_a_backend_gets_whatever_torch_compile_hands_it():
+    seen = {}
 
-    assert all(each is not None for each in operator.attrgetter(*frames.NAMES_IN_TORCH)(torch))
+    def backend(graph, inputs, **settings):
+        seen.update(settings)
+        return graph
+
+    given = {"options": {"a": 1}}
+    if "name" in inspect.signature(torch.compile).parameters:
+        given["name"] = "step"
+    torch.compile(lambda x: x + 1, backend=backend, **given)(torch.ones(1))
+    expected = seen.copy()
+    seen.clear()
+    torchmask.compile(lambda x: x[x > 0].sum(), backend=backend, **given)(torch.ones(1))
+    assert seen == expected and seen["options"] == {"a": 1}
+
+
+def test_a_side_that_changes_an_unknown_field_of_dynamos_is_refused():
+    def count(context):
+        fields = vars(context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
+        fields["of_a_later_torch"] = fields.get("of_a_later_torch", 0) + 1
+
+    def step(x):
+        if x.any():
+            comptime(count)
+        return x + 1
+
+    with pytest.raises(RuntimeError, match=r"cannot be put back.*of_a_later_torch"):
+        torchmask.compile(step, static=True, backend="aot_eager")(torch.ones(2))
+
+
+def test_a_flag_that_one_side_of_a_checkpoint_sets_is_not_lost():
+    """torch lets a checkpoint set an attribute if it seems to put it back."""
+    state = torch.nn.Module()
+    state.flag = False
+
+    def inner(x):
+        if x.any():
+            state.flag = True
+        else:
+            state.flag = False
+        return x + 1
+
+    step = torchmask.compile(
+        lambda x: checkpoint(inner, x, use_reentrant=False), static=True, backend="aot_eager"
+    )
+    with pytest.raises(RuntimeError, match="static=True"):
+        step(torch.ones(2, requires_grad=True))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,94 @@
+"""Probes of what tracing asks and assumes about a count."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchmask
+from torchmask._compat.features import Feature
+from torchmask._compat.probes.common import (
+    assert_agrees,
+    assert_raises,
+    compiled,
+    mask,
+    probe_of,
+    vector,
+)
+
+
+@probe_of(Feature.FIXED_SHAPES)
+def a_selection_is_padded() -> None:
+    """logsumexp asks whether there is an element, which the index then proves."""
+
+    def program(x: Tensor, m: Tensor) -> Tensor:
+        return (kept := x[m]).logsumexp(0) + kept[0]
+
+    report = torchmask.explain(program, backend="aot_eager")(vector(), mask(2))
+    assert report.static and report.rewritten, report
+
+
+@probe_of(Feature.FIXED_SHAPES)
+def every_assumption_is_seen() -> None:
+    """The pass deletes torch's own asserts: here on a bound, and on what is no bound."""
+
+    def program(x: Tensor, m: Tensor) -> Tensor:
+        kept = x[m]
+        torch._check(len(kept) <= 2)
+        torch._check(len(kept) % 2 == 0)
+        return (kept * 2).sum()
+
+    ours = compiled(program, static=True)
+    assert ours(vector(), mask(2)) == 6
+    assert_raises("n <= 2", ours, vector(), mask(3))
+    assert_raises("Mod(n, 2)", ours, vector(), mask(1))
+
+
+@probe_of(Feature.FIXED_SHAPES)
+def every_question_about_a_count_is_seen() -> None:
+    """Otherwise `if` would act on what logsumexp has assumed, and the index would prove it."""
+
+    def program(x: Tensor, m: Tensor) -> Tensor:
+        kept = x[m]
+        total = kept.logsumexp(0)
+        return total + kept[0] if len(kept) else total
+
+    assert_agrees(program, 0)
+
+
+@probe_of(Feature.FIXED_SHAPES)
+def an_identity_of_a_count_is_seen() -> None:
+    def program(x: Tensor, m: Tensor) -> Tensor:
+        two = 2
+        return x if len(x[m]) is two else -x
+
+    assert_agrees(program, 2)
+
+
+@probe_of(Feature.FIXED_SHAPES)
+def a_handler_that_is_not_traced_is_seen() -> None:
+    def first(x: Tensor, m: Tensor) -> Tensor:
+        return x[m][0] * 2
+
+    def careful(x: Tensor, m: Tensor) -> Tensor:
+        try:
+            return first(x, m)
+        except IndexError:
+            return x
+
+    careful.__code__ = careful.__code__.replace(co_filename="user.py")  # ours do not count
+    untraced = torch.compiler.disable(careful, recursive=False)
+    assert_agrees(lambda x, m: untraced(x, m), 0)
+
+
+@probe_of(Feature.SERVING)
+def a_selection_that_is_not_padded_is_served() -> None:
+    def program(x: Tensor, m: Tensor) -> Any:
+        return x[m]
+
+    arguments = vector().requires_grad_(), mask(2)
+    with torchmask.accelerate():
+        served = program(*arguments).grad_fn.name()
+    ours = torchmask.compile(program, backend="eager")
+    assert [ours(*arguments).grad_fn.name() for _ in range(2)] == [served] * 2
+    assert program(*arguments).grad_fn.name() != served
