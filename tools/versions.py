@@ -15,8 +15,10 @@ from xml.etree import ElementTree
 from tools.toolchain import ROOT, VERSIONS
 
 README = "test/package/test_snippets.py::test_the_first_example_prints_nothing_else"
-SLICE = [README, "test/compat", "test/branches", "test/compile/test_python_on_counts.py"]
-WHOLE = [README, "test/compat", "test/branches", "test/compile", "test/ops"]
+# The newest torch has no TorchScript, so only these runs test it.
+ALWAYS = [README, "test/compat", "test/branches", "test/integration/test_tracing.py"]
+SLICE = [*ALWAYS, "test/compile/test_python_on_counts.py", "test/ops/test_normalize_module.py"]
+WHOLE = [*ALWAYS, "test/compile", "test/ops"]
 PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
 QUICK = ["-m", "not cuda and not slow", "--hypothesis-profile=brief"]
 SHOW_VERSIONS = (

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor
 
@@ -14,6 +15,9 @@ from tools.toolchain import ROOT
 
 # As pyproject.toml has it for this process. Python reads these before it could import the class.
 NO_FALLBACK = ["-Werror:torchmask failed", "-Werror:torchmask has turned off"]
+with_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch 2.16 has none"
+)
 T, F = True, False
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support import no_sync, python
+from support import no_sync, python, with_torchscript
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -111,7 +111,11 @@ def gradient_of_clamp(x):
         (lambda x: torch.vmap(lambda row: row.masked_fill(MASK, 0))(x), "masked_fill"),
         (lambda x: torch.func.vjp(lambda y: y[MASK], x)[0], "x[mask]"),
         (lambda x: torch.func.functionalize(lambda y: torch.where(MASK, y, 1))(x), "where"),
-        (lambda x: torch.jit.trace(lambda y: y[MASK], x, check_trace=False) and x, "x[mask]"),
+        pytest.param(
+            lambda x: torch.jit.trace(lambda y: y[MASK], x, check_trace=False) and x,
+            "x[mask]",
+            marks=with_torchscript,
+        ),
         (lambda x: checkpoint(torch.masked_select, x, MASK, use_reentrant=False), "masked_select"),
         (in_a_mode, "masked_fill"),
         (gradient_of_clamp, "where"),

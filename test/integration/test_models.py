@@ -11,12 +11,15 @@ pytest.importorskip("transformers", reason="needs transformers")
 
 from bench import models
 
+# Later versions turn `x[mask] = number` into another operator.
+ASSIGNMENT = "masked_fill_" if torch.__version__ >= "2.15" else "x[mask] = value"
+
 
 @pytest.mark.parametrize(
     ("make_step", "served"),
     [
         (lambda: models.llava_step(width=32, patches_across=3), {"masked_scatter"}),
-        (lambda: models.masked_lm_step(width=32, length=24), {"x[mask]", "x[mask] = value"}),
+        (lambda: models.masked_lm_step(width=32, length=24), {"x[mask]", ASSIGNMENT}),
         (lambda: models.detection_step(anchors=300), {"x[mask]"}),
     ],
     ids=["llava", "masked language model", "detection"],

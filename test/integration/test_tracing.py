@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from catalogue import MEAN, STD, WRITERS, each_case, inputs
-from support import assert_close, outputs
+from support import assert_close, outputs, with_torchscript
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchmask as tm
@@ -44,7 +44,9 @@ def assert_follows(trace, ours, stock):
         assert_close(observe(traced), observe(stock), rtol=1e-4, atol=1e-4)
 
 
-TRACERS = pytest.mark.parametrize("trace", [with_jit, with_fx])
+TRACERS = pytest.mark.parametrize(
+    "trace", [pytest.param(with_jit, marks=with_torchscript), with_fx]
+)
 
 
 @TRACERS
@@ -94,6 +96,7 @@ def test_traced_sizes_and_tensors_as_arguments(trace, call):
     assert_follows(trace, call, call)
 
 
+@with_torchscript
 def test_a_traced_size_has_the_right_value():
     traced = torch.jit.trace(lambda m: tm.mask_indices(m, m.size(0))[0], torch.arange(3) == 1)
     assert traced(torch.tensor([True, False, False, True])).tolist() == [0, 3, -1, -1]
@@ -105,11 +108,17 @@ def test_a_statistic_in_a_list_gets_its_gradient():
     assert mean.grad.item() == -1.5
 
 
-def test_the_module():
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.fx.symbolic_trace,
+        pytest.param(lambda x: torch.jit.trace(x, torch.ones(3, 2, 2)), marks=with_torchscript),
+    ],
+)
+def test_the_module(trace):
     module, x = torch.nn.Sequential(tm.Normalize(MEAN, STD, scale=0.5)), torch.rand(3, 4, 5)
     mean, std = torch.tensor([MEAN, STD]).view(2, 3, 1, 1)
-    for traced in (torch.fx.symbolic_trace(module), torch.jit.trace(module, torch.ones(3, 2, 2))):
-        assert_close(traced(x), (x * 0.5 - mean) / std)
+    assert_close(trace(module)(x), (x * 0.5 - mean) / std)
 
 
 @each_case()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, run
+from support import assert_same, run, with_torchscript
 from torch import nn
 
 import torchmask
@@ -89,7 +89,10 @@ SHAPES = [(3, 4, 5), (2, 1, 1, 1), (1, 3, 1, 1), (4, 5), (1, 5), (2, 3, 4, 5), (
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("way", ["function", "in place", "lists", "script", "compile"])
+@pytest.mark.parametrize(
+    "way",
+    ["function", "in place", "lists", pytest.param("script", marks=with_torchscript), "compile"],
+)
 def test_any_mean_and_std_that_broadcast(device, shape, way):
     image, mean, std = torch.rand(2, 3, 4, 5), torch.rand(shape), torch.rand(shape) + 0.1
 
@@ -136,6 +139,7 @@ def test_uint16(device, layout):
         torchmask.normalize(image, MEAN, STD)
 
 
+@with_torchscript
 def test_it_is_scripted_with_every_option(image):
     model = nn.Sequential(
         torchmask.Normalize(MEAN, STD, **INGEST, memory_format=torch.channels_last)

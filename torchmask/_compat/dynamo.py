@@ -70,7 +70,7 @@ def was_written(example: Tensor) -> bool:
 
 def without_recompile_limit() -> Any:
     """Past the limit, a function would silently run in eager mode."""
-    config = torch.compiler.config
+    config: Any = torch.compiler.config
     return config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
 
 

@@ -71,7 +71,7 @@ def watch_entries(kind: type) -> None:
                 entry.hook_each_context()
         return wrap(*args, **kwargs)
 
-    contexts.__call__ = watched  # type: ignore[assignment]
+    contexts.__call__ = watched  # type: ignore[method-assign]
 
 
 def hook_running_function(hook: Hook) -> None:

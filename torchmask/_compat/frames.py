@@ -96,12 +96,14 @@ class Frame:
 
     def trace_again(self) -> NoReturn:
         self._speculation_log.clear()  # the next trace may take another way
-        # Dynamo erases the discarded graph, and a failure under vmap leaves users outside it.
+        raise torch._dynamo.exc.TensorifyScalarRestartAnalysis(restart_reason="torchmask") from None
+
+    def forget_stray_users(self) -> None:
+        """Dynamo erases a discarded graph, and a failure under vmap leaves users outside it."""
         for tracer in self.output.tracers:
             for node in tracer.graph.nodes:
                 for user in [each for each in node.users if each not in each.graph.nodes]:
                     del node.users[user]
-        raise torch._dynamo.exc.TensorifyScalarRestartAnalysis(restart_reason="torchmask") from None
 
 
 class Steering(Protocol):
@@ -162,6 +164,10 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering | Non
         outer, _state.steering = _state.steering, steering
         try:
             return run() if steering is None else steering.run(run)
+        except Exception:
+            if steering is not None:
+                steering.frame.forget_stray_users()
+            raise
         finally:
             _state.steering = outer
 
@@ -199,14 +205,14 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering | Non
         with own_code():
             return _state.steering.build_input(stock)
 
-    builders.__call__ = steered_build  # type: ignore[assignment]
+    builders.__call__ = steered_build  # type: ignore[method-assign]
     translators.run = steered_trace  # type: ignore[assignment]
     utils.run_node = steered_node
 
 
 def capturing_scalars() -> Any:
     """Dynamo's `Tensor.item` looks at the global setting. The compile lock is held."""
-    return torch.compiler.config.patch(capture_scalar_outputs=True)
+    return torch.compiler.config.patch(capture_scalar_outputs=True)  # type: ignore[attr-defined]
 
 
 def is_restart(error: BaseException) -> bool:

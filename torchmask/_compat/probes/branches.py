@@ -1,6 +1,6 @@
 """Probes of the steering of dynamo's interpreter under static=True."""
 
-import types
+import dataclasses
 from typing import Any
 
 import torch
@@ -18,9 +18,14 @@ from torchmask._compat.probes.common import (
 )
 
 
+@dataclasses.dataclass
+class _Holder:
+    value: Tensor
+
+
 @probe_of(Feature.STATIC)
 def the_state_of_one_side_stays_there() -> None:
-    def program(x: Tensor, m: Tensor, holder: Any, items: list[Tensor]) -> Any:
+    def program(x: Tensor, m: Tensor, holder: _Holder, items: list[Tensor]) -> Any:
         local, written, enclosed = x, x.clone(), x
 
         def enclose() -> None:
@@ -28,7 +33,7 @@ def the_state_of_one_side_stays_there() -> None:
             enclosed = -x
 
         if m.any():
-            local = holder.value = items[0] = x * 2
+            local = holder.value = items[0] = x * x[m][0]
             written.add_(1)
             enclose()
         return local, written, enclosed, holder.value + items[0]
@@ -36,7 +41,7 @@ def the_state_of_one_side_stays_there() -> None:
     ours = compiled(program, static=True)
     for count in (0, 1):
         results = (
-            each(vector(), mask(count), types.SimpleNamespace(value=vector()), [vector()])
+            each(vector(), mask(count), _Holder(vector()), [vector()])
             for each in (ours, program)
         )
         torch.testing.assert_close(*results)
@@ -50,7 +55,7 @@ def pythons_operators_are_recognised() -> None:
         v = (x[0] * torch.inf).item()
         difference = v
         difference -= v
-        return x + (v * 0 == 0) + (difference == 0), [x, -x][m.sum().item()]
+        return x + (v * 0 == 0) + (difference == 0), [x, -x][int(m.sum())]
 
     assert_agrees(program, 1, static=True)
 

@@ -68,7 +68,7 @@ def an_identity_of_a_count_is_seen() -> None:
 @probe_of(Feature.FIXED_SHAPES)
 def a_handler_that_is_not_traced_is_seen() -> None:
     def first(x: Tensor, m: Tensor) -> Tensor:
-        return x[m][0] * 2
+        return x[m][m.long()]  # 1 is past the end
 
     def careful(x: Tensor, m: Tensor) -> Tensor:
         try:
@@ -78,7 +78,7 @@ def a_handler_that_is_not_traced_is_seen() -> None:
 
     careful.__code__ = careful.__code__.replace(co_filename="user.py")  # ours do not count
     untraced = torch.compiler.disable(careful, recursive=False)
-    assert_agrees(lambda x, m: untraced(x, m), 0)
+    assert_agrees(lambda x, m: untraced(x, m), 1)
 
 
 @probe_of(Feature.SERVING)

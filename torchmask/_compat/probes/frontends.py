@@ -63,7 +63,8 @@ def a_dtensor_stays_sharded() -> None:
 
     with two_ranks():
         m = DTensor.from_local(mask(1), init_device_mesh("cpu", (2,)), [Shard(0)])
-        assert torchmask.bool_not(m).placements == (Shard(0),)
+        result = torchmask.bool_not(m)
+    assert isinstance(result, DTensor) and result.placements == (Shard(0),)
 
 
 @probe_of(Feature.JAGGED)

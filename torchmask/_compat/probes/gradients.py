@@ -4,6 +4,7 @@ import itertools
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torchmask._compat.features import Feature
 from torchmask._compat.probes.common import Program, compiled, mask, probe_of, vector
@@ -51,8 +52,8 @@ def a_written_input_is_found() -> None:
 @probe_of(Feature.FIXED_SHAPES)
 def a_head_can_use_autograd_inside_its_operator() -> None:
     def program(x: Tensor, m: Tensor, state: Tensor) -> list[Tensor]:
-        logits = torch.diag(x) @ torch.linspace(0, 1, 256).expand(len(x), -1)
-        return [logits.tanh().logsumexp(1)[m].sum()]
+        logits = functional.linear(x[:, None], torch.linspace(0, 1, 256)[:, None])
+        return [functional.cross_entropy(logits.tanh(), torch.where(m, 0, -100))]
 
     _assert_same_gradient(program, head_capacity=2)
 
