@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from graphs import Recorder, run_with_gradients
+from graphs import Recorder, kernels_in, run_with_gradients
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize
@@ -129,5 +129,5 @@ def test_a_chain_is_one_loop_and_any_non_zero_byte_is_true(device):
     )
     expected = run_with_gradients(lambda y: stock(y, *(each != 0 for each in masks)), x)
     torch.testing.assert_close(result, expected)
-    kernels = re.findall(r"^(?:cpp|triton)_\w+ = async_compile", code[0], re.MULTILINE)
+    kernels = kernels_in(code[0])
     assert sum("sin" in each and "mul" in each for each in kernels) == 1, kernels

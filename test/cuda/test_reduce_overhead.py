@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from cuda_graphs import assert_replays
+from graphs import kernels_in
 from support import python
 from torch.nn import functional
 
@@ -84,7 +85,7 @@ def test_our_pointwise_operators_fuse_with_stock_ones():
 
     forward, _ = assert_replays(blend, calls())
     assert "torch.ops.torchmask" not in forward.partition("def partition_0")[2]
-    kernels = re.findall(r"^(triton_\w+) = async_compile", forward, re.MULTILINE)
+    kernels = kernels_in(forward)
     assert sum("sin" in each and "where" in each for each in kernels) == 1, kernels
 
 

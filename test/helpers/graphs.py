@@ -1,5 +1,7 @@
 """A compiler backend that records the graphs that inductor would be given."""
 
+import re
+
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
@@ -31,6 +33,11 @@ class Recorder:
             if any(name in str(node.target) for name in ("aten.index", "aten.masked_s", "nonzero")):
                 return True
         return False
+
+
+def kernels_in(code):
+    """The names of those that inductor's code launches, which list their operators."""
+    return set(re.findall(r"^ +((?:cpp|triton)_\w+)(?:\.run)?\(", code, re.MULTILINE))
 
 
 def run_with_gradients(function, *arguments):

@@ -98,6 +98,10 @@ class Activation:
 
     def feeds_a_loop(self) -> bool:
         """Whether a `for` takes the result of the running instruction."""
+        if self.instruction.opname == "CALL" and self.instruction.arg == 0 and self.stack:
+            callee = self.stack[-1]  # from Python 3.15 on, a generator makes its own iterator
+            is_nested = variables.is_a(callee, kinds.NestedUserFunctionVariable)
+            return is_nested and callee.get_code().co_name == "<genexpr>"
         return bool(self.instruction.opname == "GET_ITER")
 
     def is_at_a_yield(self) -> bool:

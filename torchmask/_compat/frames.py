@@ -166,7 +166,8 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering | Non
             return run() if steering is None else steering.run(run)
         except Exception:
             if steering is not None:
-                steering.frame.forget_stray_users()
+                with providing(Feature.FIXED_SHAPES):
+                    steering.frame.forget_stray_users()
             raise
         finally:
             _state.steering = outer

@@ -43,7 +43,7 @@ def _handlers_at(code: CodeType, offset: int) -> list[int]:
         blocks = ("SETUP_FINALLY", "SETUP_WITH")
         setups = (each for each in dis.get_instructions(code) if each.opname in blocks)
         return [each.argval for each in setups if each.offset < offset < each.argval]
-    table = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    table = dis._parse_exception_table(code)  # type: ignore[attr-defined]
     found: list[int] = []
     while outer := [x.target for x in table if x.start <= offset < x.end and x.target not in found]:
         offset = outer[0]
@@ -73,10 +73,14 @@ def _kinds_at(code: CodeType, offset: int) -> set[str]:
     return _kinds[key]
 
 
+def _offsets_in(code: CodeType, line: int | None) -> list[int]:
+    """All of them, since a `try` may begin inside the line."""
+    return [x for start, end, own in code.co_lines() if own == line for x in range(start, end, 2)]
+
+
 def has_except_clause(code: CodeType, line: int | None) -> bool:
     """By line, since dynamo renumbers the instructions that it traces."""
-    starts = (start for start, _, own in code.co_lines() if own == line)
-    return any("except" in _kinds_at(code, start) for start in starts)
+    return any("except" in _kinds_at(code, each) for each in _offsets_in(code, line))
 
 
 def _caught_by(code: CodeType, start: int, scope: dict[str, Any]) -> list[Any]:
@@ -100,8 +104,7 @@ def _caught_by(code: CodeType, start: int, scope: dict[str, Any]) -> list[Any]:
 
 def would_catch(code: CodeType, line: int | None, scope: dict[str, Any], kind: type | None) -> bool:
     """Whether an `except` clause around a line takes `kind`, which is None if it is not known."""
-    starts = (start for start, _, own in code.co_lines() if own == line)
-    found = {each for start in starts for each in _handlers_at(code, start)}
+    found = {each for offset in _offsets_in(code, line) for each in _handlers_at(code, offset)}
     clauses = (each for each in found if _kind_of_handler(code, each) == "except")
     return any(not kind or issubclass(kind, (*_caught_by(code, x, scope),)) for x in clauses)
 

@@ -1,12 +1,14 @@
 """The Python objects of a trace at one moment: saved, put back, and merged. It imports dynamo.
 
 Every field of a variable counts as state unless it is listed as a cache. So a field that a later
-torch adds can cause a refusal, but not a wrong merge.
+torch adds is merged or causes a refusal, as far as `state_of` can see into it.
 """
 
 import copy
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from torch._dynamo.variables.base import (
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._guards import Source
 
+from torchmask._compat.unlisted import state_of
 from torchmask._compat.variables import Placeholder, Variable, is_a, unwrapped
 
 Fields = dict[str, Any]
@@ -45,6 +48,8 @@ _PLAIN = {
     kinds.ConstantVariable,
     *kinds.ConstantVariable.__subclasses__(),
 }
+_ORDERED_ITERATOR = type(iter(OrderedDict()))
+_OPAQUE = "what cannot be put back"  # an entry among the fields
 _EQUAL_BY_VALUE = (
     *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
     *(types.MethodType, types.BuiltinMethodType),
@@ -56,6 +61,11 @@ class _Real:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+@dataclass
+class _State:
+    parts: list[Any]
 
 
 def _is_object(value: Any) -> bool:
@@ -79,7 +89,15 @@ def _is_mutable(value: Any) -> bool:
 
 
 def _is_iterator(value: Any) -> bool:
-    return not is_a(value, kinds.VariableTracker) and hasattr(type(value), "__length_hint__")
+    """One that has an end, and can be copied."""
+    has_an_end = hasattr(type(value), "__length_hint__") or type(value) is _ORDERED_ITERATOR
+    return has_an_end and not is_a(value, kinds.VariableTracker)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it may change in place in a way that cannot be put back."""
+    known = (kinds.VariableTracker, InstructionTranslatorBase, list, tuple, dict, _Real)
+    return not (value is None or is_a(value, (*known, *_EQUAL_BY_VALUE)) or _is_iterator(value))
 
 
 def _copied(value: Any) -> Any:
@@ -97,7 +115,8 @@ def _fields_of(owner: Any) -> Fields:
     if is_a(owner, InstructionTranslatorBase):
         return {name: _copied(own[name]) for name in _OF_A_GENERATOR if name in own}
     kept = ((name, value) for name, value in own.items() if name not in _CACHES)
-    return {name: _Real(x) if name in _REAL_OBJECTS else _copied(x) for name, x in kept}
+    fields = {name: _Real(x) if name in _REAL_OBJECTS else _copied(x) for name, x in kept}
+    return fields | {_OPAQUE: _State([state_of(x) for x in fields.values() if _is_opaque(x)])}
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -107,6 +126,8 @@ def _is_same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b):
         return False
+    if type(a) is _State:
+        return bool(a == b)
     if type(a) is _Real:
         is_container = is_a(a.value, (list, dict, set))
         return a.value is b.value or (not is_container and _is_same(a.value, b.value))
@@ -125,7 +146,7 @@ def _write(owner: Any, fields: Fields) -> None:
     own = vars(owner)
     for name, value in fields.items():
         now = own.get(name)
-        if type(value) is _Real or (name in own and _is_same(now, value)):
+        if type(value) in (_Real, _State) or (name in own and _is_same(now, value)):
             continue
         if type(now) is type(value) is list:  # an iterator may share it
             now[:] = value
@@ -141,8 +162,9 @@ class Originals:
         self._tracked = 0
 
     def note(self, variable: Variable) -> None:
-        base: Variable = vars(variable).get("_base_vt")
-        for each in [variable] if base is None else [variable, base]:
+        """An object of a subclass keeps its items in a variable of their own."""
+        inner = (each for each in vars(variable).values() if is_a(each, kinds.VariableTracker))
+        for each in (variable, *inner):
             if id(each) not in self.by_id and _has_type(each, ValueMutationExisting):
                 fields = None if each.mutation_type.is_modified else _fields_of(each)
                 self.by_id[id(each)] = each, fields
@@ -192,7 +214,13 @@ class Heap:
             *(each for each, _ in self.objects.values()),
             *self._originals.changed(effects),
         ):
-            _write(owner, self.fields_of(owner))
+            _write(owner, fields := self.fields_of(owner))
+            if (
+                _OPAQUE in fields
+                and fields[_OPAQUE].parts
+                and fields[_OPAQUE] != _fields_of(owner)[_OPAQUE]
+            ):
+                raise Different(f"one side changes a {_name_of(owner)}, which cannot be put back")
         effects.store_attr_mutations = {x: dict(own) for x, own in self.attributes.items()}
         if self.kinds or hasattr(effects, "attr_mutation_kinds"):
             effects.attr_mutation_kinds = {x: dict(own) for x, own in self.kinds.items()}
@@ -315,6 +343,8 @@ class Merger:
                 raise Different(f"the sides choose between two {_name_of(target)} objects")
         else:
             target = copy.copy(given[-1])
+            own = vars(target)  # with lists of its own, since the original may live on
+            own.update({name: x.copy() for name, x in own.items() if type(x) is list})
         self._merged[key] = target
         if self._merge_contents(target, a, b) and target is not given[-1]:
             target.source = None

@@ -12,6 +12,9 @@ torch.cuda._sleep = lambda _cycles: aten_on_cpu.runtime.stand_in_hold(aten_on_cp
 # TorchScript's fuser would compile a kernel for the card, which the stand-in cannot load.
 torch._C._jit_override_can_fuse_on_gpu(False)
 
+# CUPTI would look for a real driver's tables, and crash.
+torch.profiler.profiler.supported_activities = lambda: {torch.profiler.ProfilerActivity.CPU}
+
 _open_library = ctypes.CDLL.__init__
 
 

@@ -41,8 +41,7 @@ def the_state_of_one_side_stays_there() -> None:
     ours = compiled(program, static=True)
     for count in (0, 1):
         results = (
-            each(vector(), mask(count), _Holder(vector()), [vector()])
-            for each in (ours, program)
+            each(vector(), mask(count), _Holder(vector()), [vector()]) for each in (ours, program)
         )
         torch.testing.assert_close(*results)
 

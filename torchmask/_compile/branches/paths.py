@@ -18,6 +18,7 @@ from torchmask._compat.activation import Activation
 from torchmask._compat.bytecode import RETURN
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame, Site
+from torchmask._compat.heap import Different
 from torchmask._compat.interpreter import Checkpoint, Interpreter
 from torchmask._compile.branches import ops
 from torchmask._compile.branches.outcomes import Exits, Merging, Outcome
@@ -315,7 +316,10 @@ class Paths:
 
     def _rewind(self, start: Start, events: list[Event]) -> None:
         own, tape = self._own, self._tape
-        self._interpreter.rewind(start.checkpoint)
+        try:
+            self._interpreter.rewind(start.checkpoint)
+        except Different as change:
+            raise Refusal(str(change), "Move that out of the branch.") from None
         self._exits.pop(own, None)
         self._exits |= {own: start.exits} if start.exits else {}
         self._starts[own] = start._replace(position=len(tape.events))

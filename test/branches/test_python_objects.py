@@ -1,0 +1,138 @@
+"""State and syntax whose handling differs between the versions of torch and Python."""
+
+import collections
+import random
+
+import comparison
+import pytest
+import torch
+from branching import assert_static, calls, each_of, masks, refusal_of, vector
+
+import torchmask
+
+
+def over_ordered_values(x, m):
+    found = [x]
+    for weight in collections.OrderedDict(a=2.0, b=3.0, c=5.0).values():
+        if m.any():
+            found.append(x * weight)
+    return sum(found)
+
+
+WEIGHTS = collections.OrderedDict(a=2.0, b=3.0)
+
+
+def over_ordered_items(x, m):
+    return sum([x * weight for _, weight in WEIGHTS.items() if m.any()], x)
+
+
+def generates_from_a_range(x, m):
+    return sum((x[turn] for turn in range(m.sum())), x[0] * 0)
+
+
+def generates_from_enumerate(x, m):
+    return sum((turn * value for turn, value in enumerate(x[m])), x[0] * 0)
+
+
+@each_of(over_ordered_values, over_ordered_items, generates_from_a_range, generates_from_enumerate)
+def test_no_turn_is_lost(function):
+    assert_static(function)
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.mark.parametrize("make", [tuple, lambda items: Pair(*items), lambda items: (tuple(items),)])
+@pytest.mark.parametrize("side", [True, False])
+def test_a_tuple_that_one_side_replaces(make, side):
+    def step(x, m):
+        state = before = make([x, x + 1])
+        held = {"state": state}
+        if m.any():
+            state, held["state"] = make([x * 2, x + 5]), make([x * 3, x + 7])
+        return state, before, held["state"]
+
+    def step_on_the_other_side(x, m):
+        state = before = make([x, x + 1])
+        if m.any():
+            x = x * 3
+        else:
+            state = make([x * 2, x + 5])
+        return x, state, before
+
+    assert_static(step if side else step_on_the_other_side)
+
+
+class Items(list):
+    pass
+
+
+class Members(set):
+    pass
+
+
+def counts(state):
+    state["a"] += 1
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "read"),
+    [
+        (lambda: collections.Counter(a=1), counts, lambda state: state["a"]),
+        (lambda: Items([1]), lambda state: state.append(2), len),
+        (lambda: Members([1]), lambda state: state.add(2), len),
+        (lambda: collections.deque([1]), lambda state: state.append(2), len),
+    ],
+    ids=["Counter", "list", "set", "deque"],
+)
+@pytest.mark.parametrize("side", [True, False])
+def test_a_change_that_cannot_be_merged_is_refused(make, change, read, side):
+    def step(x, m, state):
+        if m.any():
+            change(state)
+        return x * read(state)
+
+    def step_on_the_other_side(x, m, state):
+        if m.any():
+            x = x * 2
+        else:
+            change(state)
+        return x * read(state)
+
+    refusal_of(step if side else step_on_the_other_side, vector(), masks()[1], make())
+
+
+def draws_on_one_side(x, m):
+    generator = random.Random(0)
+    if m.any():
+        generator.random()
+    return x * generator.randint(1, 100)
+
+
+def sets_defaults(x, m):
+    def factor(a=2):
+        return a
+
+    if m.any():
+        factor.__defaults__ = (3,)
+    return x * factor()
+
+
+@each_of(draws_on_one_side, sets_defaults)
+def test_an_object_of_the_functions_own_is_merged_or_refused(function):
+    verdict = comparison.verdict_on(function, calls(), static=True, backend="aot_eager")
+    assert verdict.startswith((comparison.PADDED, comparison.REFUSED))
+
+
+ON_ONE_LINE = """
+def step(x, m):
+    try: return x[m].max()
+    except RuntimeError: return x.sum()
+"""
+
+
+def test_a_try_on_one_line_is_seen():
+    scope = {}
+    exec(ON_ONE_LINE, scope)
+    x = torch.ones(3)
+    assert torchmask.compile(scope["step"], backend="aot_eager")(x, x < 0) == 3
