@@ -39,6 +39,21 @@ def test_no_turn_is_lost(function):
     assert_static(function)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="dynamo loops over a copy, with no branch too"
+)
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_a_loop_sees_a_write_to_a_later_item(kind):
+    def step(x, m):
+        levels, below = kind(a=x, b=x * 2, c=x * 3), {"a": "b", "b": "c", "c": "a"}
+        for name, level in levels.items():
+            if m[: ord(name) - 96].any():
+                levels[below[name]] = levels[below[name]] + level
+        return list(levels.values())
+
+    assert_static(step)
+
+
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -61,6 +76,26 @@ def test_a_tuple_that_one_side_replaces(make, side):
         return x, state, before
 
     assert_static(step if side else step_on_the_other_side)
+
+
+class Holder:
+    def __init__(self, x):
+        self.a, self.b = x, x * 2
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_a_loop_over_an_objects_attributes(appends):
+    def step(x, m):
+        found = [x]
+        for value in vars(Holder(x)).values():
+            if m.any() and appends:
+                found.append(value)
+            elif m.any():
+                found[0] = found[0] + value
+        return sum(found)
+
+    verdict = comparison.verdict_on(step, calls(), static=True, backend="aot_eager")
+    assert verdict == comparison.PADDED or (appends and verdict.startswith(comparison.REFUSED))
 
 
 class Items(list):

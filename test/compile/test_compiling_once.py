@@ -61,7 +61,7 @@ def test_a_float_that_changes_is_followed():
 
 
 UPGRADE = """
-import threading, torch, torchmask
+import concurrent.futures, torch, torchmask
 from torch._dynamo.utils import counters
 from torchmask import _library
 
@@ -72,9 +72,9 @@ def compile_and_run():
 
 def as_in_a_new_process():
     torch._dynamo.reset(), counters.clear(), _library.source_digest.cache_clear()
-    thread = threading.Thread(target=compile_and_run)
-    thread.start(), thread.join()
+    another_thread.submit(compile_and_run).result()
 
+another_thread = concurrent.futures.ThreadPoolExecutor(1)  # torch 2.11 can crash in a third
 as_in_a_new_process()
 as_in_a_new_process()
 with open("torchmask/_rules/fake.py", "a") as source:

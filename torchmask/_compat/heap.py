@@ -6,7 +6,6 @@ torch adds is merged or causes a refusal, as far as `state_of` can see into it.
 
 import copy
 import types
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from torch._dynamo.variables.base import (
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._guards import Source
 
+from torchmask._compat.cursors import Cursor, install_cursor
 from torchmask._compat.unlisted import state_of
 from torchmask._compat.variables import Placeholder, Variable, is_a, unwrapped
 
@@ -48,7 +48,6 @@ _PLAIN = {
     kinds.ConstantVariable,
     *kinds.ConstantVariable.__subclasses__(),
 }
-_ORDERED_ITERATOR = type(iter(OrderedDict()))
 _OPAQUE = "what cannot be put back"  # an entry among the fields
 _EQUAL_BY_VALUE = (
     *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
@@ -88,23 +87,17 @@ def _is_mutable(value: Any) -> bool:
     return not is_a(value, kinds.TupleVariable) and (is_new or is_running or is_the_callers(value))
 
 
-def _is_iterator(value: Any) -> bool:
-    """One that has an end, and can be copied."""
-    has_an_end = hasattr(type(value), "__length_hint__") or type(value) is _ORDERED_ITERATOR
-    return has_an_end and not is_a(value, kinds.VariableTracker)
-
-
 def _is_opaque(value: Any) -> bool:
     """Whether it may change in place in a way that cannot be put back."""
-    known = (kinds.VariableTracker, InstructionTranslatorBase, list, tuple, dict, _Real)
-    return not (value is None or is_a(value, (*known, *_EQUAL_BY_VALUE)) or _is_iterator(value))
+    known = (kinds.VariableTracker, InstructionTranslatorBase, list, tuple, dict, _Real, Cursor)
+    return not (value is None or is_a(value, (*known, *_EQUAL_BY_VALUE)))
 
 
 def _copied(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
-    if _is_iterator(value):  # over a dict
-        return iter(list(copy.copy(value)))
+    if type(value) is Cursor:
+        return copy.copy(value)
     return value.copy() if is_a(value, (list, dict, set)) else value
 
 
@@ -114,6 +107,7 @@ def _fields_of(owner: Any) -> Fields:
         return {"proxy": own["proxy"]}  # the rest follows the fake tensor
     if is_a(owner, InstructionTranslatorBase):
         return {name: _copied(own[name]) for name in _OF_A_GENERATOR if name in own}
+    install_cursor(owner)
     kept = ((name, value) for name, value in own.items() if name not in _CACHES)
     fields = {name: _Real(x) if name in _REAL_OBJECTS else _copied(x) for name, x in kept}
     return fields | {_OPAQUE: _State([state_of(x) for x in fields.values() if _is_opaque(x)])}
@@ -131,8 +125,8 @@ def _is_same(a: Any, b: Any) -> bool:
     if type(a) is _Real:
         is_container = is_a(a.value, (list, dict, set))
         return a.value is b.value or (not is_container and _is_same(a.value, b.value))
-    if _is_iterator(a):
-        return _is_same(list(copy.copy(a)), list(copy.copy(b)))
+    if type(a) is Cursor:
+        return bool(a.place == b.place)
     if is_a(a, dict):
         return list(a) == list(b) and _is_same(list(a.values()), list(b.values()))
     if is_a(a, (list, tuple)):
@@ -150,6 +144,9 @@ def _write(owner: Any, fields: Fields) -> None:
             continue
         if type(now) is type(value) is list:  # an iterator may share it
             now[:] = value
+        elif type(now) is type(value) and is_a(now, dict):
+            now.clear()
+            now.update(value)
         else:
             own[name] = _copied(value)
 
@@ -195,8 +192,8 @@ class Heap:
             value = unwrapped(value)
             if is_a(value, (list, tuple, dict)):
                 pending += value.values() if is_a(value, dict) else value
-            elif _is_iterator(value):
-                pending += copy.copy(value)
+            elif type(value) is Cursor:
+                pending += value.table.values()
             elif _is_object(value) and id(value) not in self.objects:
                 if _has_type(value, ValueMutationExisting) and not value.mutation_type.is_modified:
                     continue
@@ -343,8 +340,8 @@ class Merger:
                 raise Different(f"the sides choose between two {_name_of(target)} objects")
         else:
             target = copy.copy(given[-1])
-            own = vars(target)  # with lists of its own, since the original may live on
-            own.update({name: x.copy() for name, x in own.items() if type(x) is list})
+            own = vars(target)  # with containers of its own, since the original may live on
+            own.update({name: _copied(x) for name, x in own.items()})
         self._merged[key] = target
         if self._merge_contents(target, a, b) and target is not given[-1]:
             target.source = None

@@ -12,6 +12,7 @@ from torch._dynamo.variables import VariableTracker
 from torch._guards import Source
 
 from torchmask._compat.activation import REGISTERS
+from torchmask._compat.cursors import Counted
 from torchmask._compat.variables import is_a
 
 _OF_A_TRANSLATOR = {
@@ -51,6 +52,8 @@ def state_of(value: Any, depth: int = 0) -> Any:
         return object, id(value)
     if is_a(value, random.Random):
         return value.getstate()
+    if is_a(value, Counted):
+        return id(value), value.taken
     if is_a(value, Iterator):
         return object()  # nothing shows how far it has got
     if is_a(value, Mapping):

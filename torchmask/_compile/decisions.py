@@ -28,7 +28,7 @@ class Decisions:
     def __init__(self) -> None:
         self._by_site: dict[Site, Decision] = {}
         self.plans: dict[Site, Plan] = defaultdict(Plan)  # by frame
-        self.faults: set[str] = set()  # those that have been warned of
+        self.has_warned_of_a_fault = False
 
     def refuse(self, site: Site, cause: Entry) -> None:
         """`site` is that of a selection, or that of a whole frame."""

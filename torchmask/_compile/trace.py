@@ -245,8 +245,8 @@ class Trace:
         if self.backend.static and not self.backend.explains:
             frames.refuse(f"{STATIC_REFUSAL}\n{entry}")
         self.decisions.refuse(_part_of(self.frame, "steering"), entry)
-        if entry.reason not in self.decisions.faults:  # the frame after a break may have it too
-            self.decisions.faults.add(entry.reason)
+        if not self.decisions.has_warned_of_a_fault:  # the frames after a break may fail too
+            self.decisions.has_warned_of_a_fault = True
             message = f"{entry.reason}, so this is compiled as by torch.compile. {entry.advice}"
             faults.warn_while_tracing(message, file, line)
         self.frame.trace_again()

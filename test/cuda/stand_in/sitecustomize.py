@@ -1,6 +1,7 @@
 """Starts the stand-in in every Python process that ../run.py leads to, before all else."""
 
 import ctypes
+import functools
 import os
 
 import aten_on_cpu
@@ -25,13 +26,14 @@ def _open_emulated(self, name, *args, **kwargs):
 
 ctypes.CDLL.__init__ = _open_emulated
 
-_prepare_inductor = torch._TorchCompileInductorWrapper.__init__
+_compile = torch.compile
 
 
-def _prepare_triton_too(self, *args, **kwargs):
+@functools.wraps(_compile)
+def _prepare_triton_too(*args, **kwargs):
     import triton_on_cpu  # noqa: F401  (late, since it takes seconds)
 
-    _prepare_inductor(self, *args, **kwargs)
+    return _compile(*args, **kwargs)
 
 
-torch._TorchCompileInductorWrapper.__init__ = _prepare_triton_too
+torch.compile = _prepare_triton_too
