@@ -31,6 +31,10 @@ def test_report_names_versions_and_kernels():
     assert IN_WORDS in done.stdout
 
 
+def test_the_distribution_has_the_packages_version():
+    assert f'\nversion = "{torchmask.__version__}"' in (ROOT / "pyproject.toml").read_text()
+
+
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(torchmask, "where", lambda mask, a, b: a)
     assert report.main() == 1
