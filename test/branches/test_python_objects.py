@@ -1,6 +1,7 @@
 """State and syntax whose handling differs between the versions of torch and Python."""
 
 import collections
+import inspect
 import random
 
 import comparison
@@ -157,6 +158,29 @@ def sets_defaults(x, m):
 def test_an_object_of_the_functions_own_is_merged_or_refused(function):
     verdict = comparison.verdict_on(function, calls(), static=True, backend="aot_eager")
     assert verdict.startswith((comparison.PADDED, comparison.REFUSED))
+
+
+def test_buffers_that_are_assigned_on_several_sides():
+    """An assignment asks for a signature, which dynamo caches."""
+
+    def step(x, m, norm):
+        if m.any():
+            norm.running_mean = norm.running_mean + 1
+        if m.all():
+            norm.running_var = norm.running_var + 1
+        norm.num_batches_tracked += 1
+        return x + norm.running_mean * norm.running_var
+
+    assert_static(step, calls(torch.nn.BatchNorm1d(6)))
+
+
+def test_an_object_that_dynamo_first_caches_on_a_side():
+    def step(x, m):
+        if m.any():
+            x = x * len(inspect.signature(counts).parameters)
+        return x * len(getattr(inspect.signature(counts), "parameters", ()))
+
+    assert_static(step)
 
 
 ON_ONE_LINE = """

@@ -19,7 +19,7 @@ from torch.fx import Node
 
 from torchmask._compat import handlers
 from torchmask._compat.faults import own_code, passing_on
-from torchmask._compat.features import Feature, is_on, providing
+from torchmask._compat.features import Feature, providing
 
 _SELECTING = r"aten\.(nonzero|index|masked_|_?unique|bincount|repeat_inter)|`torchmask\."
 
@@ -158,7 +158,7 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering | Non
         steering = None
         with providing(Feature.FIXED_SHAPES):
             backend = innermost_backend(translator.output.compiler_fn)
-            if isinstance(backend, kind) and is_on(Feature.FIXED_SHAPES):
+            if isinstance(backend, kind):
                 steering = steering_for(backend, Frame(translator))
         run = functools.partial(passing_on, trace, translator, *args, **kwargs)
         outer, _state.steering = _state.steering, steering

@@ -40,14 +40,8 @@ _OF_A_GENERATOR = (
 _EXAMPLES = ("value", "cm_obj")  # the empty object that stands for a new one
 _REAL_OBJECTS = (*_EXAMPLES, "f_globals", "wrapper_obj")
 _LEAVES = (kinds.ConstantVariable, kinds.SymNodeVariable, LazyVariableTracker, Placeholder)
-_PLAIN = {
-    type(None),
-    bool,
-    int,
-    str,
-    kinds.ConstantVariable,
-    *kinds.ConstantVariable.__subclasses__(),
-}
+_CONSTANTS = (kinds.ConstantVariable, *kinds.ConstantVariable.__subclasses__())
+_PLAIN = {type(None), bool, int, str, *_CONSTANTS}
 _OPAQUE = "what cannot be put back"  # an entry among the fields
 _EQUAL_BY_VALUE = (
     *(int, str, bytes, set, frozenset, Source, torch.dtype, torch.device, torch.Size),
@@ -64,7 +58,12 @@ class _Real:
 
 @dataclass
 class _State:
+    """Of the opaque objects among some fields."""
+
     parts: list[Any]
+
+    def __bool__(self) -> bool:
+        return bool(self.parts)
 
 
 def _is_object(value: Any) -> bool:
@@ -212,15 +211,16 @@ class Heap:
             *self._originals.changed(effects),
         ):
             _write(owner, fields := self.fields_of(owner))
-            if (
-                _OPAQUE in fields
-                and fields[_OPAQUE].parts
-                and fields[_OPAQUE] != _fields_of(owner)[_OPAQUE]
-            ):
+            if (state := fields.get(_OPAQUE)) and state != _fields_of(owner).get(_OPAQUE):
                 raise Different(f"one side changes a {_name_of(owner)}, which cannot be put back")
-        effects.store_attr_mutations = {x: dict(own) for x, own in self.attributes.items()}
-        if self.kinds or hasattr(effects, "attr_mutation_kinds"):
-            effects.attr_mutation_kinds = {x: dict(own) for x, own in self.kinds.items()}
+        effects.store_attr_mutations = self._restored(effects.store_attr_mutations, self.attributes)
+        if hasattr(effects, "attr_mutation_kinds"):
+            effects.attr_mutation_kinds = self._restored(effects.attr_mutation_kinds, self.kinds)
+
+    def _restored(self, now: dict[Variable, Fields], saved: dict[Variable, Fields]) -> Any:
+        """An object made since stays whole, as dynamo may have cached it: a Signature, say."""
+        made = (x for x in now if _has_type(x, AttributeMutationNew) and id(x) not in self.objects)
+        return {x: now[x] for x in made} | {x: dict(own) for x, own in saved.items()}
 
     def replace_items(self, effects: Any, change: Callable[[Variable], Variable]) -> None:
         """In lists, tuples, dicts and attributes."""

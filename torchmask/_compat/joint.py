@@ -93,7 +93,6 @@ def _decompositions() -> dict[Any, Any]:
         return select_decomp_table()
 
 
-@own_code()
 def _interpreted(module: GraphModule, inputs: Any) -> Any:
     """A real tensor may have other strides than its fake one, so a view must be free to copy."""
     for view in (aten.view.default, UNCHECKED_VIEW.default):

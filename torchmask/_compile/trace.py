@@ -44,7 +44,7 @@ class _TraceAgain(faults.Signal):
 
 def trace_for(backend: "Backend", frame: Frame) -> "Trace | None":
     is_left_to_torch = backend.decisions.is_refused(_part_of(frame, "steering"))
-    return None if is_left_to_torch else Trace(backend, frame)
+    return Trace(backend, frame) if backend.fits_this_torch and not is_left_to_torch else None
 
 
 def _part_of(frame: Frame, name: str) -> Site:
