@@ -84,6 +84,10 @@ class Holder:
         self.a, self.b = x, x * 2
 
 
+iterates_vars = pytest.mark.skipif(torch.__version__ < "2.13", reason="dynamo cannot trace that")
+
+
+@iterates_vars
 @pytest.mark.parametrize("appends", [False, True])
 def test_a_loop_over_an_objects_attributes(appends):
     def step(x, m):
@@ -181,6 +185,62 @@ def test_an_object_that_dynamo_first_caches_on_a_side():
         return x * len(getattr(inspect.signature(counts), "parameters", ()))
 
     assert_static(step)
+
+
+@pytest.mark.parametrize("make", [lambda key: {key}, lambda key: {key: 1}], ids=["set", "dict"])
+def test_an_object_that_is_held_only_as_a_key(make):
+    def step(x, m):
+        keys = make(Holder(x))
+        for each in keys:
+            if m.any():
+                each.a = each.a * 2
+        return sum(each.a for each in keys)
+
+    assert_static(step)
+
+
+class Blank:
+    pass
+
+
+def adds_attributes_in_two_orders(x, m):
+    held = Blank()
+    if m.any():
+        held.a, held.b = x, x * 2
+    else:
+        held.b, held.a = x * 3, x * 4
+    return torch.cat(list(vars(held).values()))
+
+
+def has_equal_keys_of_two_types(x, m):
+    held = {1: x} if m.any() else {True: x * 3}
+    return x * (2 if next(iter(held)) is True else 3)
+
+
+def has_equal_members_of_two_types(x, m):
+    held = {1} if m.any() else {1.0}
+    return x * (2 if isinstance(next(iter(held)), float) else 3)
+
+
+@iterates_vars
+def test_the_order_of_attributes_is_kept():
+    assert_static(adds_attributes_in_two_orders)
+
+
+@each_of(has_equal_keys_of_two_types, has_equal_members_of_two_types)
+def test_what_only_looks_equal_stays_apart(function):
+    assert_static(function)
+
+
+def test_the_callers_attributes_may_be_set_in_any_order():
+    def step(x, m, held):
+        if m.any():
+            held.a, held.b = x, x * 2
+        else:
+            held.b, held.a = x * 3, x * 4
+        return held.a - held.b
+
+    assert_static(step, calls(Holder(torch.zeros(6, dtype=torch.float64))))
 
 
 ON_ONE_LINE = """

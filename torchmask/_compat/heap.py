@@ -5,6 +5,7 @@ torch adds is merged or causes a refusal, as far as `state_of` can see into it.
 """
 
 import copy
+import operator
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -112,6 +113,20 @@ def _fields_of(owner: Any) -> Fields:
     return fields | {_OPAQUE: _State([state_of(x) for x in fields.values() if _is_opaque(x)])}
 
 
+def _variables_in_keys(container: Any) -> list[Variable]:
+    """Of a dict or a set. Dynamo wraps each, to hash it."""
+    return [key.vt for key in container if not is_a(key, str) and hasattr(key, "vt")]
+
+
+def _have_same_keys(a: Any, b: Any) -> bool:
+    """1 equals True and 1.0, but the program could tell them apart."""
+    if is_a(a, dict) and list(a) != list(b):
+        return False
+    shared = set(map(id, a)) & set(map(id, b))
+    own = (_variables_in_keys(key for key in each if id(key) not in shared) for each in (a, b))
+    return operator.eq(*(sorted(map(_name_of, each)) for each in own))
+
+
 def _is_same(a: Any, b: Any) -> bool:
     """Without looking into objects."""
     a, b = unwrapped(a), unwrapped(b)
@@ -127,7 +142,9 @@ def _is_same(a: Any, b: Any) -> bool:
     if type(a) is Cursor:
         return bool(a.place == b.place)
     if is_a(a, dict):
-        return list(a) == list(b) and _is_same(list(a.values()), list(b.values()))
+        return _have_same_keys(a, b) and _is_same(list(a.values()), list(b.values()))
+    if is_a(a, set):
+        return bool(a == b) and _have_same_keys(a, b)
     if is_a(a, (list, tuple)):
         return len(a) == len(b) and all(map(_is_same, a, b))
     if is_a(a, kinds.ConstantVariable):
@@ -189,10 +206,13 @@ class Heap:
             if type(value := pending.pop()) in _PLAIN:
                 continue
             value = unwrapped(value)
-            if is_a(value, (list, tuple, dict)):
-                pending += value.values() if is_a(value, dict) else value
+            if is_a(value, (list, tuple)):
+                pending += value
+            elif is_a(value, (dict, set)):
+                pending += _variables_in_keys(value)
+                pending += value.values() if is_a(value, dict) else ()
             elif type(value) is Cursor:
-                pending += value.table.values()
+                pending.append(value.table)
             elif _is_object(value) and id(value) not in self.objects:
                 if _has_type(value, ValueMutationExisting) and not value.mutation_type.is_modified:
                     continue
@@ -354,7 +374,7 @@ class Merger:
         keys, *others = (
             list(x) if is_a(x, dict) else range(len(x)) for x in (a, b) if x is not None
         )
-        if any(each != keys for each in others):
+        if others and not (_have_same_keys(a, b) if is_a(like, dict) else others == [keys]):
             raise Different("the sides leave different items in a list, tuple or dict")
         merged = [self._field(key, a, b) for key in keys]
         if is_a(like, dict):
@@ -381,6 +401,8 @@ class Merger:
         fields = {name: self._field(name, of_a, of_b) for name in like}
 
         tables = [None if x is None else dict(heap.attributes.get(x, {})) for x, heap in pairs]
+        if tables[0] and tables[1]:
+            self._compare_orders(target, tables[0], tables[1])
         names = dict.fromkeys(name for table in tables for name in table or ())
         for table in (each for each in tables if each is not None):
             for name in names:
@@ -392,3 +414,11 @@ class Merger:
         how_set = {k: v for x, heap in pairs for k, v in heap.kinds.get(x, {}).items()}
         self._results.append((target, fields, attributes, how_set))
         return not _is_same(fields, like)
+
+    def _compare_orders(self, owner: Variable, a: Fields, b: Fields) -> None:
+        """`vars` shows the order in which attributes were first set."""
+        orders = [[name for name in one if name in other] for one, other in ((a, b), (b, a))]
+        if orders[0] != orders[1] and is_the_callers(owner):
+            orders = [[x for x in each if self._load(owner, x) is None] for each in orders]
+        if orders[0] != orders[1]:
+            raise Different("the sides add attributes to an object in different orders")
