@@ -206,7 +206,12 @@ def test_the_bits_do_not_depend_on_threads(name, shape):
 def test_a_traced_backward_is_one_operator_that_refuses_a_derivative(name):
     x, mask = torch.randn(4, 9), torch.rand(4, 9) < 0.7
     grad = grad_for(name, x, mask, 1)
-    traced = make_fx(gradient(name, 1), tracing_mode="symbolic")(x, mask, grad)
+
+    def undetached(x, mask, grad):  # some versions of torch trace `detach` as an alias
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(getattr(tm, name)(x, mask, 1), x, grad)[0]
+
+    traced = make_fx(undetached, tracing_mode="symbolic")(x, mask, grad)
     ours = [str(each.target) for each in traced.graph.nodes if "torchmask" in str(each.target)]
     assert ours == [f"torchmask.{name}.default", "torchmask._statistic_backward.default"]
     assert_same(traced(x, mask, grad), gradient(name, 1)(x, mask, grad))
