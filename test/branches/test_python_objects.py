@@ -45,9 +45,25 @@ def test_no_turn_is_lost(function):
     assert_static(function)
 
 
-@pytest.mark.skipif(
+sees_later_writes = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="dynamo loops over a copy, with no branch too"
 )
+
+
+@sees_later_writes
+@pytest.mark.parametrize("make", [iter, lambda values: (each * 2 for each in values)])
+def test_a_dict_that_only_its_iterator_still_holds(make):
+    def step(x, m):
+        held = {"a": x, "b": x * 2}
+        values = make(held.values())
+        if m.any():
+            held["b"] = x * 5
+        return sum(values)
+
+    assert_static(step)
+
+
+@sees_later_writes
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
 def test_a_loop_sees_a_write_to_a_later_item(kind):
     def step(x, m):

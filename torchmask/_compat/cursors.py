@@ -6,7 +6,7 @@ From torch 2.13 on, dynamo holds Python's own, whose copy is a list of the value
 import copy
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -16,6 +16,7 @@ class Cursor:
     view: str
     size: int
     keys_left: tuple[Any, ...]
+    owners: list[Any] = field(default_factory=list)  # the table's variable; copies share the list
 
     def __iter__(self) -> "Cursor":
         return self

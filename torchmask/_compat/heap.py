@@ -202,6 +202,7 @@ class Heap:
         self.hooks = len(effects.tensor_hooks)
         self.objects: dict[int, tuple[Any, Fields]] = {}
         pending = [*roots, *filter(is_the_callers, self.attributes), *originals.changed(effects)]
+        cursors: list[Cursor] = []
         while pending:
             if type(value := pending.pop()) in _PLAIN:
                 continue
@@ -212,12 +213,16 @@ class Heap:
                 pending += _variables_in_keys(value)
                 pending += value.values() if is_a(value, dict) else ()
             elif type(value) is Cursor:
-                pending.append(value.table)
+                cursors.append(value)
+                pending += [value.table, *value.owners]
             elif _is_object(value) and id(value) not in self.objects:
                 if _has_type(value, ValueMutationExisting) and not value.mutation_type.is_modified:
                     continue
                 self.objects[id(value)] = value, (fields := _fields_of(value))
                 pending += [*fields.values(), *self.attributes.get(value, {}).values()]
+        for cursor in cursors:  # so that the dict is merged even if only its iterator is needed
+            found = (x for x, _ in self.objects.values() if vars(x).get("items") is cursor.table)
+            cursor.owners[:] = cursor.owners or found
 
     def fields_of(self, owner: Any) -> Fields:
         found = self.objects.get(id(owner)) or self._originals.by_id.get(id(owner))
