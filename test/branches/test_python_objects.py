@@ -103,6 +103,16 @@ def test_a_tuple_that_one_side_replaces(make, side):
     )
 
 
+def test_a_named_tuple_with_a_replaced_field():
+    def step(x, m):
+        state = Pair(x, x + 1)
+        if m.any():
+            state = state._replace(first=x * 2)
+        return state, state.first * state.second
+
+    (assert_static if torch.__version__ >= "2.14" else assert_static_or_refused)(step)
+
+
 class Holder:
     def __init__(self, x):
         self.a, self.b = x, x * 2

@@ -108,6 +108,9 @@ def _fields_of(owner: Any) -> Fields:
     if is_a(owner, InstructionTranslatorBase):
         return {name: _copied(own[name]) for name in _OF_A_GENERATOR if name in own}
     install_cursor(owner)
+    given = own.get("init_args") if is_a(owner, kinds.TupleVariable) else None
+    if given and type(given[0]) is not kinds.TupleVariable:  # `_replace` gives a spent `map`
+        own["init_args"] = [kinds.TupleVariable(list(owner.items)), *given[1:]]
     kept = ((name, value) for name, value in own.items() if name not in _CACHES)
     fields = {name: _Real(x) if name in _REAL_OBJECTS else _copied(x) for name, x in kept}
     return fields | {_OPAQUE: _State([state_of(x) for x in fields.values() if _is_opaque(x)])}
