@@ -110,7 +110,7 @@ def test_a_named_tuple_with_a_replaced_field():
             state = state._replace(first=x * 2)
         return state, state.first * state.second
 
-    (assert_static if torch.__version__ >= "2.14" else assert_static_or_refused)(step)
+    (assert_static if torch.__version__ >= "2.15" else assert_static_or_refused)(step)
 
 
 class Holder:

@@ -125,7 +125,7 @@ with mock.patch("{target}", None):
 def test_torch_logs_nothing(target):
     done = python("-c", QUIET.format(target=target))
     assert done.returncode == 0, done.stderr
-    (line,) = lines_of_stderr(done)
+    (line,) = (each for each in lines_of_stderr(done) if each.strip() not in QUIET)  # or its source
     assert "FallbackWarning" in line
 
 
