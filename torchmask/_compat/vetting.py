@@ -22,6 +22,14 @@ from torchmask._library.loading import abi_of
 from torchmask._versions import IN_WORDS, TESTED
 
 _LONGEST_WAIT = 300  # seconds; only a hang gets there
+# Collecting garbage, at the end too, and a pool of compilers would add a third to the time.
+_PROGRAM = """
+import gc, os, runpy
+gc.disable()
+runpy.run_module("torchmask._compat.probes", run_name="__main__")
+os._exit(0)
+"""
+_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _KEPT_SETTINGS = ("TORCH_EXTENSIONS_DIR",)
 _CHANGING_A_PROBE = ("TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTHONWARNINGS", "PYTHONOPTIMIZE")
 
@@ -46,9 +54,9 @@ def _run_probes() -> dict[str, str]:
     }
     with tempfile.TemporaryDirectory() as scratch:
         output = subprocess.check_output(
-            [sys.executable, "-m", "torchmask._compat.probes"],
+            [sys.executable, "-c", _PROGRAM],
             cwd=scratch,
-            env=environment | {"TORCHINDUCTOR_CACHE_DIR": scratch, "CUDA_VISIBLE_DEVICES": ""},
+            env=environment | _SETTINGS | {"TORCHINDUCTOR_CACHE_DIR": scratch},
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             timeout=_LONGEST_WAIT,

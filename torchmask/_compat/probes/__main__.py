@@ -1,6 +1,5 @@
 """Runs the probes, and prints as JSON why each feature that they turn off is off."""
 
-import gc
 import json
 import warnings
 
@@ -24,7 +23,6 @@ def failures() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    gc.disable()  # collecting would take a fifth of the time
     warnings.filterwarnings("error", "torchmask failed")  # a fallback would pass for agreement
     vetting.is_pending = False
-    print(json.dumps(failures()))
+    print(json.dumps(failures()), flush=True)
