@@ -400,6 +400,12 @@ Reason index(StockCall &call) {
   if (reason || !is_row_major(self, mask.dim())) {
     return reason ? reason : OTHER_STRIDES;
   }
+  // An empty result is left to PyTorch, and a checkpoint must not see both save their tensors.
+  static const Defined ANY = find("torchmask::bool_any");
+  if (must_save_like_stock(call) && self.dim() > mask.dim() &&
+      !ANY({mask, IValue(), false}).item<bool>()) {
+    return OTHER_STRIDES;
+  }
   call.result = PACK({self, mask, IValue(), 0, "at_most"});
   return call.result.numel() > 0 || call.result.dim() == 1 ? nullptr : OTHER_STRIDES;
 }

@@ -20,6 +20,7 @@ import torchmask
 from torchmask._compat import (
     activation,
     aot,
+    dynamo,
     entries,
     export,
     handlers,
@@ -27,6 +28,7 @@ from torchmask._compat import (
     joint,
     symbols,
     variables,
+    writes,
 )
 from torchmask._compat.features import Feature
 from torchmask._compat.interpreter import Interpreter
@@ -138,12 +140,21 @@ CHANGES = {
         "no wrapper is seen": lambda: unwrapped(eval_frame._TorchDynamoContext, "__call__"),
         "it is renamed": lambda: patch(handlers, "_WHERE_COMPILED_CODE_BEGINS", "another"),
     },
+    "a_write_is_seen_however_it_is_spelled": {
+        "no schema tells": lambda: patch(writes, "_written_by", lambda *_: []),
+    },
     "a_written_input_is_found": {"none is": lambda: patch(joint, "written_inputs", lambda _: [])},
     "equal_calls_of_an_impure_operator_stay_apart": {
         "the setting is ignored": lambda: patch(aot, "without_merging_equal_calls", nothing),
     },
     "a_head_can_use_autograd_inside_its_operator": {
         "it stays off": lambda: patch(torch._C, "_SetExcludeDispatchKeyGuard", nothing),
+    },
+    "a_stored_count_is_a_number_again": {
+        "no guard is made": lambda: patch(variables.guards, "install_guard", nothing),
+    },
+    "a_gradient_out_of_nothing_is_found": {
+        "a Function is called otherwise": lambda: patch(dynamo, "backward_of", lambda _: None),
     },
     "a_loop_gets_its_items": {
         "calls take another way": lambda: without_hook_on_translator("call_function"),
@@ -180,14 +191,12 @@ CHANGES = {
         "the call is not replaced": lambda: patch(export, "calling", nothing),
         "the bytecode is not shown": lambda: patch(export, "noting_bytecode", nothing),
     },
-    "an_operator_becomes_onnx": {
+    "an_operator_becomes_onnx_with_its_check": {
         "the table is made elsewhere": lambda: unwrapped(
             "torch.onnx._internal.exporter._decomp", "create_onnx_friendly_decomposition_table"
         ),
-    },
-    "a_dropped_assert_is_seen": {
-        "it is dropped elsewhere": lambda: unwrapped(
-            "torch.onnx._internal.exporter._fx_passes", "remove_assertion_nodes"
+        "it is decomposed elsewhere": lambda: unwrapped(
+            "torch.onnx._internal.exporter._fx_passes", "decompose_with_registry"
         ),
     },
     "a_dtensor_stays_sharded": {"no rule is found": without_sharding_rules},
@@ -197,7 +206,7 @@ CHANGES = {
 
 @pytest.fixture
 def probe(name):
-    is_of_onnx = PROBES[BY_NAME[name]] in (Feature.ONNX, Feature.ONNX_WARNING)
+    is_of_onnx = PROBES[BY_NAME[name]] is Feature.ONNX
     if is_of_onnx and not importlib.util.find_spec("onnxscript"):
         pytest.skip("needs onnxscript")
     torchmask.compile(abs)  # which attaches to dynamo

@@ -1,6 +1,7 @@
 """Holds a program against eager code with torchmask.verify, with NaN in all padding."""
 
 import contextlib
+import re
 import warnings
 from unittest import mock
 
@@ -99,6 +100,12 @@ def _stock_fails_alike(function, calls, options, ours):
     return False
 
 
+def is_the_users_own(error):
+    """Whether an assert is one of those that docs/branches.md lists as the user's assumptions."""
+    kinds = r"must select the same number| == .* must hold|squeeze|must equal another|must be \d"
+    return ASSUMED in str(error) and bool(re.search(kinds, str(error)))
+
+
 def _has_broken():
     return bool(counters["graph_break"] or counters["unimplemented"])
 
@@ -124,7 +131,7 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
             try:
                 errors.append(shared_error(verifier, arguments))
             except AssertionError as problem:
-                if options.get("static") and ASSUMED in str(problem):
+                if options.get("static") and is_the_users_own(problem):
                     asserted.append(arguments)
                 elif _stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK

@@ -34,8 +34,8 @@ def run(jobs, arguments):
     for name, job in itertools.islice(jobs, arguments.first + part - 1, None, parts):
         try:
             verdict = job()
-        except AssertionError as error:
-            verdict = f"FAILED: {error}"
+        except Exception as error:
+            verdict = f"FAILED: {str(error)[:1500]}"
         verdicts[verdict.partition(":")[0]] += 1
         if arguments.verbose or verdict.startswith("FAILED"):
             print(f"{name}: {verdict}", flush=True)

@@ -19,3 +19,10 @@ def torchs_module():
     with mock.patch("torch.backends.disable_global_flags"):
         from torch.testing._internal import common_methods_invocations
     return common_methods_invocations
+
+
+def torchs_modules():
+    torchs_module()
+    from torch.testing._internal.common_modules import module_db
+
+    return module_db

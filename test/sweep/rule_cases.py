@@ -5,7 +5,7 @@ import importlib
 
 import layouts
 import torch
-from op_db_cases import Case
+from cases import Case, shown
 from torch.nn import functional
 
 import torchmask
@@ -50,6 +50,7 @@ BODIES = {
     "numbers": "s * i.sum().item(), i.bincount(minlength=4) * w[0]",
     "boxes": "roi_align(w[None, None], F.pad(s.detach().abs().cumsum(1), (1, 0)), 2)",
     "writes": "write(s, t)",
+    "functions": "Doubled.apply(s)",
 }
 NAMES = {
     "torch": torch,
@@ -57,6 +58,16 @@ NAMES = {
     "F": functional,
     "aten": torch.ops.aten,
 }
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
 
 
 def write(s, t):
@@ -68,7 +79,7 @@ def write(s, t):
 
 
 def case_of(name, way):
-    names = NAMES | {"write": write}
+    names = NAMES | {"write": write, "Doubled": Doubled}
     if name == "boxes":  # only then, since a machine with a GPU may lack torchvision
         names["roi_align"] = importlib.import_module("torchvision.ops").roi_align
     body = eval(f"lambda s, t, i, w: ({BODIES[name]})", names)
@@ -76,7 +87,7 @@ def case_of(name, way):
 
     def program(mask, x, y, numbers, w):
         results = body(select(x, mask), select(y, mask).flip(0), select(numbers, mask), w)
-        return [layouts.at_each_position(each) for each in torch.utils._pytree.tree_leaves(results)]
+        return shown(results)
 
     generator = torch.Generator().manual_seed(0)
     x, y, w = (torch.randn(n, 4, generator=generator).double().requires_grad_() for n in (7, 7, 4))

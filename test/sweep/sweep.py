@@ -9,13 +9,17 @@ from pathlib import Path
 sys.path[:0] = [str(Path(__file__).parents[1] / "helpers")]
 
 import comparison  # noqa: E402
+import in_onnx  # noqa: E402
 import layouts  # noqa: E402
 import long_run  # noqa: E402
+import module_cases  # noqa: E402
 import op_db_cases  # noqa: E402
 import rule_cases  # noqa: E402
+import settings  # noqa: E402
 
 from torchmask._compile.fixed.layout import Kind  # noqa: E402
 from torchmask._compile.fixed.rules import RULES  # noqa: E402
+from torchmask._verify.run import Call, observe  # noqa: E402
 
 RULE_NAMES = set(map(comparison.name_of, RULES.values()))
 # No selection can be among the operands of these.
@@ -35,12 +39,22 @@ def is_among(case, one_in):
     return zlib.crc32(case.name.encode()) % one_in == 0
 
 
+def _fails_in_backward(program, arguments):
+    return observe(Call(program, arguments, {})).error_in_backward is not None
+
+
 def verdict_on(case, backend, reached=None):
     """static=True pads all that can be. Where it gives up, the default must still be right."""
-    run = {"function": case.program, "calls": case.calls, "backend": backend}
-    verdict = comparison.verdict_on(**run, reached=reached, static=True)
+    (program, calls), asserted = settings.applied_to(case), []
+    run = {"function": program, "calls": calls, "backend": backend}
+    run |= {"rtol": 0.05, "atol": 0.02} if case.setting == "autocast" else {}
+    verdict = comparison.verdict_on(**run, reached=reached, asserted=asserted, static=True)
+    for arguments in asserted if case.length_of else ():
+        length = case.length_of(arguments[0])
+        is_excused = length == 1 or _fails_in_backward(case.program, arguments)
+        assert is_excused, f"an assumption fails for {length} elements, which do not broadcast"
     gave_up = verdict.startswith((comparison.REFUSED, comparison.ASSERTED))
-    if gave_up and backend == "aot_eager" and is_among(case, 7):
+    if gave_up and backend == "aot_eager" and is_among(case, 5):
         comparison.verdict_on(**run, stops_at_stock=True)
     return verdict
 
@@ -52,31 +66,42 @@ def missing_from(reached):
     return sorted((wanted | {(rule, "whole") for rule in TAKE_NO_LAYOUT}) - reached)
 
 
+def cases_named(names):
+    if "rules" in names:
+        pairs = [(name, way) for name in rule_cases.BODIES for way in layouts.WAYS]
+        yield from (rule_cases.case_of(*each) for each in pairs)
+    if names == ["rules"]:
+        return
+    for kind, cases_of in op_db_cases.KINDS.items():
+        for name, info in op_db_cases.operators().items():
+            if name in names or kind in names:
+                yield from cases_of(name, info)
+    for name, info in module_cases.modules().items():
+        if name in names or "modules" in names:
+            yield from module_cases.cases_of(name, info)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    every = ["rules", *op_db_cases.KINDS, "modules"]
     parser.add_argument(
-        "names", nargs="*", help="`rules`, `op_db` or its operators; by default all"
+        "names", nargs="*", help=f"of {every}, operators or modules; by default all"
     )
-    parser.add_argument("--backend", default="aot_eager", help="inductor takes a seeded tenth")
+    parser.add_argument("--backend", default="aot_eager", help="or onnx; inductor takes a tenth")
     arguments = long_run.parse(parser)
     reached, is_sampled = set(), arguments.backend == "inductor" and not arguments.names
 
-    def cases():
-        names = arguments.names or ["rules", "op_db"]
-        if "rules" in names:
-            pairs = [(name, way) for name in rule_cases.BODIES for way in layouts.WAYS]
-            yield from (rule_cases.case_of(*each) for each in pairs)
-        if names != ["rules"]:
-            for name, info in op_db_cases.operators().items():
-                if name in names or "op_db" in names:
-                    yield from op_db_cases.cases_of(name, info)
+    def job(case):
+        if arguments.backend == "onnx":
+            return case.name, lambda: in_onnx.verdict_on(case)
+        return f"{case.name}, {case.setting}", lambda: verdict_on(case, arguments.backend, reached)
 
-    chosen = (each for each in cases() if not is_sampled or is_among(each, 10))
-    jobs = ((x.name, lambda x=x: verdict_on(x, arguments.backend, reached)) for x in chosen)
-    with op_db_cases.without_seeding():
-        failures = long_run.run(jobs, arguments)
-    is_complete = arguments.part == (1, 1) and arguments.names in ([], ["rules"]) and not is_sampled
-    if is_complete and (missing := missing_from(reached)):
+    chosen = (x for x in cases_named(arguments.names or every) if not is_sampled or is_among(x, 10))
+    with op_db_cases.without_seeding(), in_onnx.with_one_registry():
+        failures = long_run.run(map(job, chosen), arguments)
+    is_whole = arguments.part == (1, 1) and not arguments.first and not is_sampled
+    has_all_rules = is_whole and arguments.names in ([], ["rules"]) and arguments.backend != "onnx"
+    if has_all_rules and (missing := missing_from(reached)):
         print(f"No case showed these rules these layouts: {missing}")
         return 1
     return int(failures > 0)

@@ -22,6 +22,10 @@ def is_making_a_package_that_mistakes_dtypes() -> bool:
     return torch.__version__ < "2.14" and is_making_a_package()
 
 
+def is_making_a_package_that_drops_errors() -> bool:
+    return torch.__version__ < "2.12" and is_making_a_package()
+
+
 def _is_making_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

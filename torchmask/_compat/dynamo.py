@@ -1,5 +1,7 @@
 """Dynamo's backends and settings, and the values in its graphs."""
 
+import operator
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +13,9 @@ from torch.fx import Node
 from torchmask._compat.faults import FallbackWarning
 
 SIZE_ASSERT = torch.ops.aten._assert_scalar.default
+ASSERT = torch.ops.aten._assert_async.msg
+CONVERT, UNCHECKED_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
+RESHAPES = torch.ops.aten.view, torch.ops.aten._reshape_alias
 _LONGEST_ON_CUDA = 254  # bytes; ATen's kernel refuses a longer message, even if the check holds
 
 
@@ -19,6 +24,10 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     if not condition.is_cpu:
         message = message.encode()[:_LONGEST_ON_CUDA].decode(errors="ignore")
     torch._assert_async(condition, message)
+
+
+def is_our_check(message: Any) -> bool:
+    return str(message).startswith(("torchmask: ", "unpad: "))
 
 
 def resolve_backend(backend: Any, **settings: Any) -> Callable[..., Any]:
@@ -47,9 +56,31 @@ def is_known_to_hold(condition: Any) -> bool:
     )
 
 
-def mutates(op: Any) -> bool | None:
-    """Whether an operator overload writes to an argument. None for any other callable."""
-    return op._schema.is_mutable if isinstance(op, torch._ops.OpOverload) else None
+def attribute_of(node: Node) -> Any:
+    """What a `get_attr` node names. While a graph is traced, that is with dynamo."""
+    if module := node.graph.owning_module:
+        return operator.attrgetter(str(node.target))(module)
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    return output.nn_modules.get(str(node.target))
+
+
+def backward_of(node: Node) -> Any:
+    """If `node` calls an autograd.Function, the graph of its backward."""
+    is_call = node.target is torch.ops.higher_order.autograd_function_apply
+    return attribute_of(node.all_input_nodes[1]).graph if is_call else None
+
+
+def name_of_input(node: Node) -> str:
+    """As a user would write it, for a placeholder of dynamo's graph."""
+    name = node._dynamo_source.name  # type: ignore[attr-defined]
+    name = re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", name)
+    return re.sub(r"^[LG]\['(.*?)'\]", r"\1", name)
+
+
+def only_reads_or_unpacks(node: Node) -> bool:
+    """For the nodes that dynamo adds without running them: sizes, and items of a result."""
+    is_size = isinstance(example_of(node), (torch.SymInt, torch.SymFloat, torch.SymBool, int))
+    return is_size or node.target in (operator.getitem, getattr)
 
 
 def named_arguments(op: Any, args: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -61,11 +92,6 @@ def namespace_of(op: Any) -> str | None:
     if isinstance(op, torch._ops.OpOverloadPacket):
         return op._qualified_op_name.partition("::")[0]
     return op.namespace if isinstance(op, torch._ops.OpOverload) else None
-
-
-def was_written(example: Tensor) -> bool:
-    """Whether the traced code wrote to a fake tensor, which starts at version 0."""
-    return not example.is_inference() and example._version > 0
 
 
 def without_recompile_limit() -> Any:

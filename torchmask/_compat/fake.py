@@ -41,10 +41,6 @@ def placed_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(reach).as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
-
-
 def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 

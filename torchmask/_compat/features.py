@@ -22,7 +22,6 @@ class Feature(Enum):
     CUDA_ASSERTS = "its asserts on CUDA without those on indices"
     OPENMP_ASSERTS = "its guard against an abort when a check fails on the CPU"
     ONNX = "the export of its operators to ONNX"
-    ONNX_WARNING = "the warning that ONNX has no asserts"
     DTENSOR = "its rules for DTensor"
     JAGGED = "its error message for jagged tensors"
 

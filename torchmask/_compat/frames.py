@@ -120,8 +120,8 @@ class Steering(Protocol):
     def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
         """`run` gives a node its fake value."""
 
-    def build_input(self, build: Callable[[], Any]) -> Any:
-        """`build` makes dynamo's variable for an object of the caller's."""
+    def build_input(self, build: Callable[[], Any], value: Any, source: Any) -> Any:
+        """`build` makes dynamo's variable for `value`, an object of the caller's."""
 
 
 class _State(threading.local):
@@ -204,7 +204,8 @@ def steer_traces(kind: type, steering_for: Callable[[Any, Frame], Steering | Non
             return build(*args, **kwargs)
         stock = functools.partial(passing_on, build, *args, **kwargs)
         with own_code():
-            return _state.steering.build_input(stock)
+            builder, value, *_ = *args, *kwargs.values()
+            return _state.steering.build_input(stock, value, builder.source)
 
     builders.__call__ = steered_build  # type: ignore[method-assign]
     translators.run = steered_trace  # type: ignore[assignment]

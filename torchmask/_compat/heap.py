@@ -250,6 +250,18 @@ class Heap:
         made = (x for x in now if _has_type(x, AttributeMutationNew) and id(x) not in self.objects)
         return {x: now[x] for x in made} | {x: dict(own) for x, own in saved.items()}
 
+    def tensors(self) -> list[Variable]:
+        return [each for each, _ in self.objects.values() if is_a(each, kinds.TensorVariable)]
+
+    def tensors_at_the_start(self, load: Callable[[Variable, str], Any]) -> list[Variable]:
+        """Those that the caller's changed attributes and containers held before the call."""
+        changed = filter(is_the_callers, self.attributes)
+        found = [load(owner, name) for owner in changed for name in self.attributes[owner]]
+        for key in self.objects.keys() & self._originals.by_id.keys():
+            items = (self._originals.by_id[key][1] or {}).get("items", ())
+            found += items.values() if is_a(items, dict) else items
+        return [each for each in map(unwrapped, found) if is_a(each, kinds.TensorVariable)]
+
     def replace_items(self, effects: Any, change: Callable[[Variable], Variable]) -> None:
         """In lists, tuples, dicts and attributes."""
         for owner, _ in self.objects.values():

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
@@ -138,6 +138,14 @@ def tangents_of(graph: Graph) -> list[Node]:
     return [each for each in inputs if each.meta["desc"].is_tangent()]
 
 
+def gradients_of_inputs(graph: Graph) -> dict[int, Node]:
+    """By the position of the input in dynamo's graph."""
+    output = graph.output_node()
+    results = zip(leaves(output.meta.get("desc")), leaves(output.args), strict=False)
+    inputs = ((getattr(kind, "grad_of", None), node) for kind, node in results if node)
+    return {each.idx: node for each, node in inputs if isinstance(each, PlainAOTInput)}
+
+
 def written_inputs(graph: Graph) -> list[Node]:
     """Written by a copy at the end of the graph, or by autograd from one of the graph's results."""
     copied = {each.args[0] for each in graph.find_nodes(op="call_function", target=COPY_INTO)}
@@ -228,8 +236,25 @@ def tag_of(node: Node, name: str) -> Any:
 
 def called_as(node: Node) -> str:
     """The name of the function or method that the user called, of which `node` is a part."""
-    target = (node.meta.get("source_fn_stack") or [("", "")])[-1][1]
+    return _name_of(_last_called_in(node.meta))
+
+
+def _name_of(target: Any) -> str:
     return str(getattr(target, "__name__", target)).split(".")[0]
+
+
+def _last_called_in(meta: dict[str, Any]) -> Any:
+    return (meta.get("source_fn_stack") or [("", "")])[-1][1]
+
+
+def running_function(node: Node | None) -> str:
+    """The name of what is being traced: dynamo's `node`, or else what AOT autograd is at. A
+    backward formula goes by the name of its autograd node, such as MmBackward."""
+    if formula := torch._C._current_autograd_node():
+        return formula.name().rstrip("0123456789")
+    target = node.target if node else _last_called_in(torch.fx.traceback.get_current_meta())
+    is_a_namesake = (getattr(target, "__module__", None) or "").startswith("torch.masked")
+    return "masked." * is_a_namesake + _name_of(target)
 
 
 def written_as(node: Node) -> str:

@@ -48,6 +48,24 @@ def switching(before: Modes, after: Modes) -> Callable[[], None]:
     return switch_modes
 
 
+def _enter_as_grad_mode(is_inference: bool) -> bool:
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(not is_inference)
+    return before
+
+
+def replace_inference_mode(graph: torch.fx.Graph) -> None:
+    """By the grad mode as which dynamo has traced it. AOT autograd cannot make a view inside, and
+    an error there would leave the dispatcher's state broken."""
+    own = torch.autograd.grad_mode
+    for stock, target in (
+        (own._enter_inference_mode, _enter_as_grad_mode),
+        (own._exit_inference_mode, torch._C._set_grad_enabled),
+    ):
+        for node in graph.find_nodes(op="call_function", target=stock):
+            node.target = target
+
+
 def keeping_version(tensor: torch.Tensor) -> Any:
     """For a write that autograd is not told of in eager code, such as a batch norm's."""
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torchmask._compat.features import Feature, providing
 from torchmask._compat.hooks import when_imported
 
@@ -28,21 +26,18 @@ def add_decompositions(make_table: Callable[[], dict[Any, Callable[..., Any]]]) 
     when_imported("torch.onnx._internal.exporter._decomp", Feature.ONNX, extend)
 
 
-def watch_dropped_asserts(observe: Callable[[list[str]], None]) -> None:
-    """`observe` gets the messages of the asserts that the exporter removes from a program."""
+def edit_decomposed_programs(edit: Callable[[Any], None]) -> None:
+    """`edit` gets the exporter's own copy of a program, which still has its asserts. An error in it
+    ends the export."""
 
     def extend(module: Any) -> None:
-        stock = module.remove_assertion_nodes
+        stock = module.decompose_with_registry
 
         @functools.wraps(stock)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            messages = []
-            with providing(Feature.ONNX_WARNING):
-                op, graph = torch.ops.aten._assert_async.msg, args[0].graph
-                messages = [x.args[1] for x in graph.find_nodes(op="call_function", target=op)]
-            observe(messages)
-            return stock(*args, **kwargs)
+        def edited(*args: Any, **kwargs: Any) -> Any:
+            edit(program := stock(*args, **kwargs))
+            return program
 
-        module.remove_assertion_nodes = observed
+        module.decompose_with_registry = edited
 
-    when_imported("torch.onnx._internal.exporter._fx_passes", Feature.ONNX_WARNING, extend)
+    when_imported("torch.onnx._internal.exporter._fx_passes", Feature.ONNX, extend)

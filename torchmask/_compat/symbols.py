@@ -223,15 +223,14 @@ def replacements(shape_env: Any) -> dict[Any, Any]:
     return {key: shape_env.replace(key) for key in shape_env.replacements if counts_in(key)}
 
 
-def backward_node_name() -> str | None:
-    """The name of the autograd node whose formula is being traced."""
-    node = torch._C._current_autograd_node()
-    return node.name() if node else None
-
-
 class Answer(NamedTuple):
     truth: bool
     is_assumption: bool  # false where the traced code is right whatever the truth is
+    is_a_guess: bool = False  # an assumption without which eager code may run
+
+
+def fact_of(condition: Any, truth: bool) -> Any:
+    return condition if truth else sympy.Not(condition)
 
 
 @contextlib.contextmanager
@@ -252,8 +251,7 @@ def answering_guards(shape_env: Any, decide: Callable[[Any], Answer | None]) -> 
             if given is None:
                 raise
             if given.is_assumption:
-                assumed = condition if given.truth else sympy.Not(condition)
-                shape_env.guard_or_defer_runtime_assert(assumed, _ASSUMED)
+                shape_env.guard_or_defer_runtime_assert(fact_of(condition, given.truth), _ASSUMED)
             return sympy.true if given.truth else sympy.false
 
     shape_env._evaluate_expr = evaluate_or_ask

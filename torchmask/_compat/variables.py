@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo import guards
 from torch._dynamo import variables as kinds
 from torch._dynamo.symbolic_convert import compare_op_handlers
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch.fx import Node
 
 from torchmask._compat.faults import own_code
+from torchmask._types import STANDS_FOR_A_NUMBER
 
 Variable = Any  # a VariableTracker
 UNKNOWN: Any = object()
@@ -48,6 +51,7 @@ def tuple_of(items: list[Variable]) -> Variable:
 
 
 def tuple_items(variable: Variable) -> list[Variable] | None:
+    variable = unwrapped(variable)
     return variable.items if type(variable) is kinds.TupleVariable else None
 
 
@@ -88,8 +92,28 @@ def node_of(variable: Variable) -> Node | None:
     return variable.proxy.node if is_traced else None
 
 
+def built_node_of(variable: Variable) -> Node | None:
+    variable = unwrapped(variable)
+    return None if is_a(variable, LazyVariableTracker) else node_of(variable)
+
+
 def number_node_of(variable: Variable) -> Node | None:
+    """It builds nothing but a tensor that stands for a number."""
+    variable = unwrapped(variable)
+    is_input = is_a(variable, LazyVariableTracker) and variable.peek_type() is torch.Tensor
+    if is_input and hasattr(variable.peek_value(), STANDS_FOR_A_NUMBER):
+        variable = variable.realize()
     return variable.proxy.node if type(variable) is kinds.SymNodeVariable else None
+
+
+def has_attribute_from_now_on(value: Any, source: Any, name: str) -> bool:
+    """For an input. The graph is guarded on the answer."""
+    check = guards.GuardBuilder.HASATTR
+    if "attr" in inspect.signature(check).parameters:
+        guards.install_guard(source.make_guard(functools.partial(check, attr=name)))
+    else:
+        guards.install_guard(torch._dynamo.source.AttrSource(source, name).make_guard(check))
+    return hasattr(value, name)
 
 
 def is_parameter(variable: Variable) -> bool:
@@ -158,7 +182,7 @@ def watching_identities(observe: Callable[[list[Node]], None]) -> Iterator[None]
     def compare(handler: Any, /, *args: Any, **kwargs: Any) -> Variable:
         with own_code():
             operands = next(each for each in args if is_a(each, (list, tuple)))
-            nodes = list(filter(None, (number_node_of(unwrapped(each)) for each in operands)))
+            nodes = list(filter(None, (number_node_of(each) for each in operands)))
             if nodes and len(set(map(type_of, operands))) == 1:
                 observe(nodes)
         return handler(*args, **kwargs)

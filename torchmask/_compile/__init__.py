@@ -99,13 +99,9 @@ def __getattr__(name: str) -> Backend:
     return _named_backend()
 
 
-def _is_our_check(message: str) -> bool:
-    return message.startswith(("torchmask: ", "unpad: "))
-
-
 inductor.add_to_cache_keys(source_digest)
-inductor.keep_asserts(_is_our_check)
-inductor.keep_asserts_out_of_openmp(_is_our_check)
+inductor.keep_asserts(dynamo.is_our_check)
+inductor.keep_asserts_out_of_openmp(dynamo.is_our_check)
 
 
 def _check_capacity(name: str, capacity: Any, backend: Backend) -> None:

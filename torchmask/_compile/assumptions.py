@@ -1,8 +1,8 @@
 """What tracing may assume about a count, and what Python may do with one.
 
 An assumption only lets the trace go on. The fixed-shape pass later proves it, asserts it or refuses
-the selection. By default only an operator gets one: Python could act on it, and so lead to the very
-code that proves it.
+the selection. A guess is never asserted, since eager code may run without it. By default only an
+operator gets an assumption: Python could act on it, and so lead to the very code that proves it.
 """
 
 import math
@@ -19,17 +19,30 @@ from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.symbols import Answer
 
-# These backward formulas test for counts of 0 and 1 only to take a shortcut.
-_RIGHT_FOR_ANY_COUNT = (
-    "Addmm",
-    "Mm",
-    "Cumsum",
-    "Prod",
-    "Var",
-    "Std",
-    "Logsumexp",
-    "Logcumsumexp",
-)
+# These test for counts of 0 and 1 only to take a shortcut. Their general way is right for any.
+_RIGHT_FOR_ANY_COUNT = {
+    *(
+        "logsumexp",
+        "special_logsumexp",
+        "cummax",
+        "cummin",
+        "roll",
+        "fft_fftshift",
+        "fft_ifftshift",
+    ),
+    *("cdist", "scaled_dot_product_attention", "take", "_unsafe_masked_index_put_accumulate"),
+    *("gather", "scatter", "scatter_add", "scatter_reduce"),
+    *(f"{name}{rank}d" for name in ("max_unpool", "adaptive_avg_pool") for rank in (1, 2, 3)),
+    *(f"{name}Backward" for name in ("Addmm", "Mm", "Cumsum", "Cumprod", "Prod", "Repeat", "Roll")),
+    *(
+        f"{name}Backward"
+        for name in ("Var", "VarMean", "Std", "StdMean", "Logsumexp", "LogSigmoid")
+    ),
+    *(f"{name}Backward" for name in ("Logcumsumexp", "Embedding", "UnsafeMaskedIndex")),
+}
+# These test for them only to raise an error. Under static=True, an empty selection never reaches
+# those tests of a norm.
+_FAIL_OTHERWISE = {"batch_norm", "instance_norm", "group_norm", "gradient"}
 _OF_SLICES = (symbols.Max, symbols.Min, symbols.FloorDiv)
 _ORDINARY_LENGTHS = (2, 3, 2**30)
 
@@ -45,7 +58,7 @@ def that_counts_are_equal(condition: Any) -> Answer | None:
     return Answer(isinstance(condition, sympy.Eq), is_assumption=True) if compares_counts else None
 
 
-def for_an_operator(condition: Any) -> Answer | None:
+def for_an_operator(condition: Any, asker: str) -> Answer | None:
     """Takes two counts to be equal, and any length to be more than 1."""
     counts = symbols.counts_in(condition)
     if answer := that_counts_are_equal(condition):
@@ -65,8 +78,9 @@ def for_an_operator(condition: Any) -> Answer | None:
     }
     if truths not in ({sympy.true}, {sympy.false}):
         return None
-    is_shortcut = (symbols.backward_node_name() or "").startswith(_RIGHT_FOR_ANY_COUNT)
-    return Answer(sympy.true in truths, is_assumption=not is_shortcut)
+    is_assumption = asker not in _RIGHT_FOR_ANY_COUNT
+    is_a_guess = is_assumption and asker not in _FAIL_OTHERWISE
+    return Answer(sympy.true in truths, is_assumption, is_a_guess)
 
 
 _COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")}
@@ -99,7 +113,17 @@ _DOMAINS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _fits_an_integer(number: Any) -> Any:
+    return (number < 2.0**63) & (number >= -(2.0**63))  # which NaN does not
+
+
+_TO_INTEGERS = (torch.sym_int, int, math.floor, math.ceil, math.trunc, round)
+
+
 def domain_of(node: Node) -> Callable[..., Any] | None:
+    if node.target in _TO_INTEGERS and len(node.args) == 1:
+        counts = symbols.counts_in(example_of(node.args[0]))
+        return None if all(each.is_integer for each in counts) else _fits_an_integer
     return _DOMAINS.get(getattr(node.target, "__name__", "").rpartition("sym_")[2])
 
 

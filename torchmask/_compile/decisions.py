@@ -16,6 +16,8 @@ class Verdict(Enum):
     REFUSED = "it is left to torch.compile from now on"
     UNCHECKED = "it is another library's operator, which may sync unseen"
     HINT = "it has a fixed shape, but does more work than it need"
+    WAITS = "it is in the graph, and has the host read from a tensor"
+    WAITS_ELSEWHERE = "it would on a GPU"
     REMAINS = "it breaks the graph or needs the host, and torchmask had no choice"
 
 
@@ -28,6 +30,7 @@ class Decisions:
     def __init__(self) -> None:
         self._by_site: dict[Site, Decision] = {}
         self.plans: dict[Site, Plan] = defaultdict(Plan)  # by frame
+        self.zero_gradients: dict[str, None] = {}  # by name, in order
         self.has_warned_of_a_fault = False
 
     def refuse(self, site: Site, cause: Entry) -> None:
@@ -51,7 +54,9 @@ class Decisions:
         remaining = self._first_for_each_line(Verdict.REFUSED, Verdict.REMAINS)
         kinds = Verdict.FIXED, Verdict.UNCHECKED, Verdict.HINT
         fixed, unchecked, hints = map(self._first_for_each_line, kinds)
-        return Report(not remaining, fixed, remaining, unchecked, hints)
+        waits, elsewhere = map(self._first_for_each_line, (Verdict.WAITS, Verdict.WAITS_ELSEWHERE))
+        is_static, zeros = not (remaining or waits), list(self.zero_gradients)
+        return Report(is_static, fixed, remaining, unchecked, hints, waits + elsewhere, zeros)
 
     def _first_for_each_line(self, *verdicts: Verdict) -> list[Entry]:
         first: dict[tuple[str, int], Entry] = {}

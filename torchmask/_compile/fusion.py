@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from torchmask._compat import aot, inductor
 from torchmask._library import ops, overloads
+from torchmask._rules.packages import harmless_std
 from torchmask._types import COMMON_DTYPES
 
 _aten = torch.ops.aten
@@ -117,6 +118,7 @@ def _normalize(op: Any, opaque: Opaque, image: Tensor, *statistics: Any, **optio
     if not aot.is_making_a_package_that_mistakes_dtypes():
         return NotImplemented
     expected = opaque(op, image, *statistics, **options)
+    statistics = statistics[0], harmless_std(op, image, *statistics)
     exact = torch.promote_types(image.dtype, expected.dtype)
     if exact != expected.dtype:  # the result must be rounded only once
         exact = torch.promote_types(exact, torch.float32)

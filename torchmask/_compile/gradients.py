@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from torchmask._compat import joint, symbols
+from torchmask._compat import dynamo, fake, joint, symbols
 from torchmask._compile.branches.gating import Sides
-from torchmask._compile.branches.ops import ENTER
+from torchmask._compile.branches.ops import ENTER, LEAVE, TIE
 
 # It holds if any of its terms does. A term is a tangent that is not all zeros, or a pair: another
 # condition holds, and the side of that number is taken.
@@ -70,17 +70,49 @@ class _Conditions:
         return taken if term[0] == _ALWAYS else taken & self.on_device(term[0])
 
 
-def gate_gradients(graph: Graph, sides: Sides, by_results: bool) -> None:
-    """On the joint graph. `by_results` says whether backward may be called on only some."""
+def tie_gradients(nodes: list[Node]) -> None:
+    """On dynamo's graph. A Function's backward may make a gradient out of nothing, as that of an
+    auxiliary loss does."""
+    for backward in filter(None, map(dynamo.backward_of, nodes)):
+        inputs = backward.find_nodes(op="placeholder")
+        given = [each for each in inputs if fake.is_plain_example(dynamo.example_of(each))]
+        output = backward.output_node()
+        for result in output.all_input_nodes:
+            if result not in inputs and fake.is_plain_example(dynamo.example_of(result)):
+                with backward.inserting_before(output):
+                    tied = backward.call_function(TIE, (result, given))
+                tied.meta = result.meta.copy()
+                tied.meta.pop("unbacked_bindings", None)
+                output.replace_input_with(result, tied)
+
+
+def _depends_on_sides(condition: Condition) -> bool:
+    return all(type(term) is tuple for term in condition)
+
+
+def gate_gradients(graph: Graph, sides: Sides, by_results: bool) -> list[int]:
+    """On the joint graph. `by_results` says whether backward may be called on only some. Returns
+    the positions of the inputs whose gradient exists only if some side is taken."""
     tangents = joint.tangents_of(graph)
     by_results = by_results and len(tangents) > 1 and all(map(_is_gradient, tangents))
-    if not (tangents and (by_results or sides)):
-        return
+    gradients = joint.gradients_of_inputs(graph)
+    exists = _gate(graph, sides, tangents, by_results) if tangents and (by_results or sides) else {}
+    for node in graph.find_nodes(op="call_function", target=TIE):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    return [at for at, node in gradients.items() if _depends_on_sides(exists.get(node, _ALWAYS))]
+
+
+def _gate(
+    graph: Graph, sides: Sides, tangents: list[Node], by_results: bool
+) -> dict[Node, Condition]:
     tracer = joint.Tracer(graph)
     conditions = _Conditions(tracer, sides, tangents if by_results else [])
     exists = {each: frozenset([each]) if by_results else _ALWAYS for each in tangents}
     for node in list(graph.nodes):
         gradients = [each for each in node.all_input_nodes if each in exists]
+        if node.target is LEAVE and joint.is_backward(node) and not gradients:
+            exists[node] = frozenset([(_ALWAYS, node.args[1])])
         if not gradients or isinstance(node.meta.get("val"), symbols.SYMBOLIC):
             continue
         own = _ALWAYS if node.op == "output" else conditions.any_of(exists[x] for x in gradients)
@@ -93,3 +125,4 @@ def gate_gradients(graph: Graph, sides: Sides, by_results: bool) -> None:
                 gated = torch.where(conditions.on_device(exists[each]).to(value.device), value, 0)
                 gated = joint.with_strides_of(value, gated)
             node.replace_input_with(each, tracer.node_of(gated))
+    return exists

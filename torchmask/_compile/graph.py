@@ -2,9 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fractions import Fraction
-from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchmask._compat import dynamo, fake, joint, symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Site
+from torchmask._compile import effects
 from torchmask._library import has_kernels
 
 _PURE_NAMESPACES = ("aten", "prims", "torchmask", "torchmask_branches")  # but for random ones
@@ -23,8 +23,6 @@ _MASK_OPERATORS = [
     for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
 ]
 _MASK_FUNCTIONS = ("bool", "isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or")
-_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
-_RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
 
 
 def tag_with_site(node: Node, site: Site, kind: str = "selection") -> None:
@@ -66,8 +64,7 @@ def tensor_of(argument: Any) -> Any:
     value = example_of(argument)
     if not (fake.is_plain_example(value) and has_kernels(value)):
         return None
-    # A traced value has only its last shape.
-    return None if any(name_of(user) in _RESHAPING for user in argument.users) else value
+    return None if effects.is_reshaped_in_place(argument) else value
 
 
 def name_of(node: Any) -> str | None:
@@ -102,35 +99,15 @@ def masks_in(node: Node) -> list[Node]:
     return [each for each in given if getattr(example_of(each), "dtype", None) in mask_types]
 
 
-def written_by(node: Node) -> Any:
-    """The traced value that an assignment, or a method that ends in an underscore, writes to."""
-    is_write = is_in_place_operator(node) or (name_of(node) or "").endswith("_")
-    return example_of(node.args[0]) if is_write and node.args else None
-
-
-def _is_written_later(node: Node, tensors: list[Tensor]) -> bool:
-    later = filter(fake.is_plain_example, (written_by(x) for x in node.graph.nodes if x > node))
-    return any(fake.share_storage(each, tensor) for each in later for tensor in tensors)
-
-
-def dims_taken_not_to_be_one(node: Node) -> list[tuple[Node, int]]:
-    """Tracing leaves no record of these. With one element, squeeze would remove the dimension, and
-    a reshape that copies could give a view. Each dimension comes with its tensor."""
-    name = name_of(node)
-    if name not in ("squeeze", "squeeze_", *_VIEW_OR_COPY):
+def squeezed_counts(node: Node) -> list[tuple[Node, int]]:
+    """The dimensions that `squeeze` would remove if they had one element, each with its tensor.
+    Tracing leaves no record of that."""
+    if name_of(node) not in ("squeeze", "squeeze_"):
         return []
     tensor: Any
     tensor, *given = *node.args, *node.kwargs.values()
-    source, result = example_of(tensor), example_of(node)
-    dims: Any = range(source.dim())
-    if name not in _VIEW_OR_COPY:
-        dims = joint.leaves([example_of(each) for each in given]) or dims
-    elif (
-        not symbols.counts_in(source)
-        or fake.share_storage(source, result)
-        or not _is_written_later(node, [source, result])
-    ):
-        return []
+    source = example_of(tensor)
+    dims = joint.leaves([example_of(each) for each in given]) or range(source.dim())
     return [(tensor, dim) for dim in dims if source.dim() and symbols.counts_in(source.shape[dim])]
 
 
@@ -173,58 +150,30 @@ def is_writable(self: Tensor, *others: Tensor) -> bool:
     return not any(fake.share_storage(self, other) for other in others)
 
 
-def is_in_place_operator(node: Node) -> bool:
-    """Whether a node is an assignment to items, or an augmented one."""
-    name = getattr(node.target, "__name__", "")
-    writes = name == "setitem" or (name.startswith("i") and name != "invert")
-    return writes and getattr(operator, name, None) is node.target
-
-
-def may_write(node: Node) -> list[Any]:
-    """The arguments that a call could change."""
-    name = getattr(node.target, "__name__", str(node.target))
-    if getattr(operator, name, None) is node.target:
-        return [node.args[0]] if is_in_place_operator(node) else []
-    writes = dynamo.mutates(node.target)
-    if writes is None:
-        is_native = node.op == "call_method" or isinstance(node.target, BuiltinFunctionType)
-        # Batch and instance norms update their statistics, and fake quantization its observer.
-        marked = name.endswith("_") or "out" in node.kwargs or "_norm" in name or "quant" in name
-        writes = marked or not is_native
-    return node.all_input_nodes if writes else []
-
-
 def unchanged_between(
     first: Node,
     last: Node,
     watched: Iterable[Node],
-    is_harmless: Callable[[Node], bool] = lambda node: False,
+    in_any_mode: bool = False,
 ) -> bool:
     """Whether `last` sees the same tensors, grad mode and autocast mode that `first` did."""
     tensors = [value for value in map(example_of, watched) if isinstance(value, Tensor)]
 
     def is_input(value: Tensor) -> bool:
         inputs = map(example_of, first.graph.find_nodes(op="placeholder"))
-        return any(isinstance(each, Tensor) and fake.share_storage(value, each) for each in inputs)
+        return any(effects.may_share_memory(value, each) for each in inputs)
 
-    def may_alias(value: Any) -> bool:
-        if isinstance(value, (tuple, list)):
-            return any(map(may_alias, value))
-        if fake.is_plain_example(value):
-            inputs_may_overlap = is_input(value) and any(map(is_input, tensors))  # on a later call
-            return inputs_may_overlap or any(fake.share_storage(value, each) for each in tensors)
-        return isinstance(value, Tensor)
+    def may_alias(value: Tensor) -> bool:
+        inputs_may_overlap = is_input(value) and any(map(is_input, tensors))  # on a later call
+        return inputs_may_overlap or any(effects.may_share_memory(value, x) for x in tensors)
 
     node = first.next
     while node is not last:
-        if (
-            node.op.startswith("call")
-            and node.target is not dynamo.SIZE_ASSERT
-            and not is_harmless(node)
-        ):
-            is_effect = example_of(node) is None and node.target is not operator.setitem
-            if is_effect or any(may_alias(example_of(each)) for each in may_write(node)):
-                return False
+        written = effects.effects_of(node).written
+        has_no_result = node.op.startswith("call") and example_of(node) is None
+        may_switch_modes = has_no_result and not written and node.target is not dynamo.SIZE_ASSERT
+        if any(map(may_alias, written)) or (may_switch_modes and not in_any_mode):
+            return False
         node = node.next
     return True
 

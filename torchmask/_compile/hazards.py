@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torchmask._compat import symbols
+from torchmask._compat import fake, symbols, trees
 from torchmask._compat.dynamo import example_of
+from torchmask._compile import effects
 from torchmask._compile.graph import (
     counts_of,
-    dims_taken_not_to_be_one,
     is_one,
     name_of,
     same_value,
     selections_in,
-    written_by,
+    squeezed_counts,
 )
 from torchmask._compile.notes import (
     USE_A_BACKEND,
@@ -48,15 +48,36 @@ def counts_that_leave(module: GraphModule, nodes: list[Node]) -> Iterator[Failur
             yield Failure(entry_at(origin, reason, advice), sources)
 
 
-def counts_taken_not_to_be_one(nodes: list[Node]) -> Iterator[Failure]:
+def squeezed_selections(nodes: list[Node]) -> Iterator[Failure]:
     for node in nodes:
-        for source, _ in dims_taken_not_to_be_one(node)[:1]:
-            reason, advice = "this is a view if one position is selected", "clone() it."
-            if "squeeze" in str(name_of(node)):
-                reason = "the result of squeeze has another rank if one position is selected"
-                advice = "Name the other dimensions, as in squeeze(1)."
-            entry = entry_at(node, reason, f"{advice} Or: {USE_STATIC}")
-            yield Failure(entry, _nodes_with(counts_of(source), nodes))
+        for source, _ in squeezed_counts(node)[:1]:
+            reason = "the result of squeeze has another rank if one position is selected"
+            advice = f"Name the other dimensions, as in squeeze(1). Or: {USE_STATIC}"
+            yield Failure(entry_at(node, reason, advice), _nodes_with(counts_of(source), nodes))
+
+
+def _shows_in(written: Tensor, other: Tensor, later: list[Node]) -> bool:
+    """Whether one of `later` writes to the first, and the other is read from then on."""
+    start = next((x for x in later if effects.is_written([x], [written])), None)
+    inputs = later[0].graph.find_nodes(op="placeholder")
+    read = (x for node in later if start and node >= start for x in node.all_input_nodes)
+    values = trees.tree_leaves([example_of(each) for each in (*inputs, *read)])
+    return start is not None and any(effects.may_share_memory(other, x) for x in values)
+
+
+def copies_that_could_be_views(nodes: list[Node]) -> Iterator[Failure]:
+    """With one element, a `reshape` or `contiguous` that copies could give a view."""
+    for node in nodes:
+        result = example_of(node)
+        source = effects.source_of_view_or_copy(node, result) if counts_of(node) else None
+        if source is None or fake.share_storage(value := example_of(source), result):
+            continue
+        later = [each for each in node.graph.nodes if each > node]
+        if _shows_in(value, result, later) or _shows_in(result, value, later):
+            reason = "this is a view if one position is selected, and a write would then show"
+            yield Failure(
+                entry_at(node, reason, "clone() it."), _nodes_with(counts_of(node), nodes)
+            )
 
 
 def gradients_between_results(module: GraphModule) -> Iterator[Failure]:
@@ -81,13 +102,12 @@ def gradients_between_results(module: GraphModule) -> Iterator[Failure]:
 def writes_to_expanded_selections(nodes: list[Node]) -> Iterator[Failure]:
     """Eager code refuses most of these, but tracing cannot tell while a size depends on data."""
     for node in nodes:
-        written = written_by(node)
-        if isinstance(written, Tensor) and (counts := symbols.counts_in(written)):
+        for written in filter(symbols.counts_in, effects.effects_of(node).written):
             dims = zip(written.stride(), written.shape, strict=True)
             if any(symbols.expression(stride) == 0 and not is_one(size) for stride, size in dims):
                 reason = "an expanded selection is written to in place"
                 entry = entry_at(node, reason, "clone() it first.")
-                yield Failure(entry, _nodes_with(counts, nodes))
+                yield Failure(entry, _nodes_with(symbols.counts_in(written), nodes))
 
 
 def unpadded_selections(nodes: list[Node]) -> Iterator[Failure]:

@@ -18,9 +18,9 @@ from torchmask._compile.branches.ops import as_tensor, new_number
 from torchmask._compile.checks import check
 from torchmask._compile.graph import (
     counts_of,
-    dims_taken_not_to_be_one,
     name_of,
     side_of,
+    squeezed_counts,
     tag_with_side,
 )
 from torchmask._compile.notes import ASSUMED
@@ -36,7 +36,7 @@ def _keep_alive(selection: Any) -> None:
     check(joint.leaves(selection)[0].detach().flatten()[:0].sum() == 0, "unreachable")
 
 
-def _check_item(source: Any, value: Any, device: torch.device) -> None:
+def _check_item(source: Any, value: Any, device: torch.device, message: str | None) -> None:
     """`value` was read from `source`, and has since been taken to equal something else."""
     own, wanted = (
         each if isinstance(each, Tensor) else as_tensor(each, device, torch.int64)
@@ -44,7 +44,7 @@ def _check_item(source: Any, value: Any, device: torch.device) -> None:
     )
     is_constant = not symbols.expression(value).free_symbols
     wording = f"be {symbols.constant_of(value)}" if is_constant else "equal another"
-    check(own == wanted, f"a number in a tensor must {wording}{ASSUMED}")
+    check(own == wanted, message or f"a number in a tensor must {wording}{ASSUMED}")
 
 
 def _check_length(selection: Tensor, dim: int, forbidden: int, message: str) -> None:
@@ -68,6 +68,8 @@ def _dims_that_need_elements(node: Node) -> list[int]:
 def _domain_check(node: Node, is_defined: Callable[..., Any]) -> Callable[..., None]:
     name = getattr(node.target, "__name__", "")
     message = "division by zero" if "div" in name or "mod" in name else "math domain error"
+    if isinstance(example_of(node), torch.SymInt) and len(node.args) == 1:
+        message = "cannot convert NaN, infinity or so large a float to an integer"
 
     def check_domain(device: torch.device, *numbers: Any) -> None:
         on_device = (
@@ -90,7 +92,10 @@ def _add_after(node: Node, function: Callable[..., None], *args: Any) -> None:
     tag_with_side(added, side_of(node))
 
 
-def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
+def add_implicit_checks(
+    nodes: list[Node], shape_env: Any, of_the_user: list[tuple[Any, str]]
+) -> None:
+    """`of_the_user` has the facts that the code itself checks, each with its message."""
     replaced = set(symbols.replacements(shape_env))
     devices: dict[Any, torch.device] = {}  # of each count so far
     for node in nodes:
@@ -106,9 +111,11 @@ def add_implicit_checks(nodes: list[Node], shape_env: Any) -> None:
         if new_counts & replaced and not is_number:
             _add_after(node, _keep_alive, node)
         elif new_counts & replaced:
-            _add_after(node, _check_item, node.args[0], node, devices[new_counts.pop()])
+            count = new_counts.pop()
+            messages = (text for fact, text in of_the_user if fact.is_Equality and fact.has(count))
+            _add_after(node, _check_item, node.args[0], node, devices[count], next(messages, None))
 
-        for selection, dim in dims_taken_not_to_be_one(node):
+        for selection, dim in squeezed_counts(node):
             message = f"the selection given to {name_of(node)}() must not have 1 element{ASSUMED}"
             _add_after(node, _check_length, selection, dim, 1, message)
         for dim in _dims_that_need_elements(node):

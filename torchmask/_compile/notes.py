@@ -54,7 +54,6 @@ class Failure(NamedTuple):
 
 
 STATIC_REFUSAL = "torchmask.compile(static=True):"
-# Stored programs hold the next two, and converting one to ONNX looks for them.
 OVER_CAPACITY = "a mask selects more positions than capacity allows"
 ASSUMED = ": tracing assumed this under static=True"
 DRAWS_DIFFER = (

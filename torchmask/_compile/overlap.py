@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from torchmask._compat import dynamo, fake
+from torchmask._compat import fake
 from torchmask._compat.dynamo import example_of
+from torchmask._compat.writes import addresses_of, memory_of
+from torchmask._compile.effects import effects_of
 from torchmask._compile.notes import STATIC_REFUSAL, Failure, entry_at
 
 
@@ -23,26 +25,20 @@ class _Span(NamedTuple):
     position: int  # among the inputs
 
 
-def _span_of(tensor: Tensor, position: int) -> _Span:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return _Span(start, start + tensor.nbytes, position)
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _Span(start, start + (last + 1) * tensor.itemsize, position)
+def written_inputs(module: GraphModule) -> set[int]:
+    """By position."""
+    values = (each for node in module.graph.nodes for each in effects_of(node).written)
+    written = set(map(memory_of, filter(fake.is_plain_example, values)))
+    examples = enumerate(map(example_of, module.graph.find_nodes(op="placeholder")))
+    return {at for at, x in examples if fake.is_plain_example(x) and memory_of(x) in written}
 
 
 class WrittenInputs:
-    def __init__(self, module: GraphModule, nodes: list[Node]) -> None:
+    def __init__(self, module: GraphModule) -> None:
         self._module = module
         examples = enumerate(map(example_of, module.graph.find_nodes(op="placeholder")))
         self._examples = {index: each for index, each in examples if fake.is_plain_example(each)}
-        values = filter(fake.is_plain_example, map(example_of, nodes))
-        written = [each for each in values if dynamo.was_written(each)]
-        self._written = {
-            index
-            for index, example in self._examples.items()
-            if any(fake.share_storage(example, each) for each in written)
-        }
+        self._written = written_inputs(module)
         self._examples_share_storage = any(
             index != other and fake.share_storage(self._examples[index], example)
             for index in self._written
@@ -58,7 +54,7 @@ class WrittenInputs:
         """Each pair of inputs whose memory may meet, with their offsets, if one is written."""
         plain = (i for i in self._examples if type(inputs[i]) in (Tensor, nn.Parameter))
         found, earlier = [], list[_Span]()
-        for span in sorted(_span_of(inputs[i], i) for i in plain if inputs[i].numel()):
+        for span in sorted(_Span(*addresses_of(inputs[i]), i) for i in plain if inputs[i].numel()):
             earlier = [each for each in earlier if each.end > span.start]
             for other in earlier:
                 pair = other.position, span.position

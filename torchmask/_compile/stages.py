@@ -7,13 +7,14 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from torchmask._compat import aot, joint, symbols
+from torchmask._compat import aot, dynamo, joint, modes, symbols
 from torchmask._compat.faults import own_code, passing_on
-from torchmask._compile import hazards, recompute, serving
+from torchmask._compile import hazards, host_reads, recompute, serving
 from torchmask._compile.branches.gating import Sides
+from torchmask._compile.branches.lasting import marking_numbers
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
-from torchmask._compile.gradients import gate_gradients
+from torchmask._compile.gradients import gate_gradients, tie_gradients
 from torchmask._compile.graph import counts_of, is_foreign, masks_in, side_of, site_of
 from torchmask._compile.head import Heads
 from torchmask._compile.host_tensors import move_to_the_gpu
@@ -41,7 +42,10 @@ def _nodes_in(module: GraphModule) -> list[Node]:
 def compile_graph(
     trace: Trace, module: GraphModule, inputs: list[Any], compiler: Compiler
 ) -> Callable[..., Any]:
+    numbers = trace.branches.lasting.places_of_numbers(module.graph) if trace.branches else []
     compiled = _through_the_stages(trace, module, inputs, compiler)
+    if numbers and not trace.backend.exports:
+        compiled = marking_numbers(compiled, numbers)
     is_all_padded = trace.backend.pads and not trace.is_frame_refused
     if is_all_padded or not any(map(serving.uses_a_mask, _nodes_in(module))):
         return compiled
@@ -56,6 +60,7 @@ def _through_the_stages(
     trace.has_reached_backend = True
     trace.retry_without(trace.visible_to_python)
     trace.unchecked += _unchecked_in(_nodes_in(module))
+    _screen_host_reads(trace, _nodes_in(module))
     # Both arise only in a refused frame, whose selections fullgraph=True may have captured.
     if trace.visible_to_python or not trace.may_rewrite:
         return passing_on(compiler, module, inputs)
@@ -76,7 +81,7 @@ def _through_the_stages(
     if not (has_masks or trace.fixed):
         return passing_on(compiler, module, inputs)
 
-    written_inputs = WrittenInputs(module, nodes)
+    written_inputs = WrittenInputs(module)
     if not backend.static:
         trace.retry_without(written_inputs.failures(list(trace.captured)))
     nodes = _nodes_in(module)
@@ -86,13 +91,16 @@ def _through_the_stages(
         if backend.static:
             copy_views_at_a_count(module.graph)
         trace.retry_without(hazards.counts_that_leave(module, nodes))
-        add_implicit_checks(nodes, shape_env)
-        compiler = _with_the_pass(trace, nodes, compiler)
+        add_implicit_checks(nodes, shape_env, _user_checks(trace))
+        tie_gradients(nodes)
+        compiler = _with_the_pass(trace, module, nodes, compiler)
     for each in _graphs_in(module):
+        if backend.pads:
+            modes.replace_inference_mode(each.graph)
         each.recompile()
     with trace.capturing(), _keeping_impure_calls_apart(nodes):
         compiled = passing_on(compiler, module, inputs)
-    if backend.exports:  # as for any exported program, its inputs must not overlap
+    if backend.exports:  # the program checks its inputs itself
         return compiled
     return written_inputs.guarding(compiled, backend.static, has_branches)
 
@@ -100,6 +108,15 @@ def _through_the_stages(
 def _unchecked_in(nodes: list[Node]) -> list[Entry]:
     reason = "{} is another library's operator, and torchmask cannot see whether it syncs"
     return [entry_at(x, reason.format(x.target)) for x in nodes if is_foreign(x.target)]
+
+
+def _screen_host_reads(trace: Trace, nodes: list[Node]) -> None:
+    """A transfer is what the code asks for in so many words, so it is only reported."""
+    reads = list(host_reads.reading_calls(nodes, on_gpu=True))
+    if trace.backend.static and not (trace.backend.explains or trace.backend.exports):
+        trace.retry_without(Failure(each, []) for each in reads)
+    trace.waits += [*reads, *host_reads.transfers(nodes)]
+    trace.waits_elsewhere += host_reads.reading_calls(nodes, on_gpu=False)
 
 
 def _screen_branches(trace: Trace, module: GraphModule) -> bool:
@@ -110,7 +127,7 @@ def _screen_branches(trace: Trace, module: GraphModule) -> bool:
         trace.fail_at_graph_break([each.sides[0].taken for each in trace.branches.paths.open])
     if any(map(side_of, module.graph.output_node().all_input_nodes)):
         raise Refusal("a value gets out of one side of a branch in an unknown way", USE_WHERE)
-    trace.branches.keep_aliases(trace.branches.merging.aliases.sites_to_blame(module.graph))
+    trace.branches.screen_aliases(module.graph)
     return bool(trace.branches.paths.merged)
 
 
@@ -124,13 +141,15 @@ def _rewrite_early(trace: Trace, module: GraphModule) -> None:
         trace.fixed += [entry_at(node, reason) for node, reason in changed]
     trace.fixed += heads.rewritten
     trace.hints += heads.hints
+    trace.waits += heads.host_reads
 
 
 def _hazards_in(trace: Trace, nodes: list[Node]) -> list[Failure]:
     backend = trace.backend
     found = list(hazards.writes_to_expanded_selections(nodes))
+    found += hazards.copies_that_could_be_views(nodes)
     if not (backend.static and backend.pads):  # otherwise an implicit check covers it
-        found += hazards.counts_taken_not_to_be_one(nodes)
+        found += hazards.squeezed_selections(nodes)
     if backend.pads:
         return found
     if backend.static or backend.explains:
@@ -151,25 +170,41 @@ def _keeping_impure_calls_apart(nodes: list[Node]) -> Any:
     return aot.without_merging_equal_calls() if is_repeated else contextlib.nullcontext()
 
 
-def _messages_of(trace: Trace, nodes: list[Node]) -> list[tuple[Any, set[Any], str]]:
+def _user_checks(trace: Trace) -> list[tuple[Any, str]]:
+    """Those on counts, each with its message."""
     checks = trace.branches.paths.checks if trace.branches else []
-    on_counts = [(fact, message) for _, fact, message in checks if fact is not None]
+    return [(fact, message) for _, fact, message in checks if fact is not None]
+
+
+def _messages_of(trace: Trace, nodes: list[Node]) -> list[tuple[Any, set[Any], str]]:
+    on_counts = _user_checks(trace)
     sites = {
         x: site_of(node) for node in reversed(nodes * bool(on_counts)) for x in counts_of(node)
     }
     return [(x, {sites.get(each) for each in symbols.counts_in(x)}, text) for x, text in on_counts]
 
 
-def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compiler:
+def _name_of_a_leaf(node: Node) -> str | None:
+    value = dynamo.example_of(node)
+    is_trained = getattr(value, "requires_grad", False) and value.is_leaf
+    return dynamo.name_of_input(node) if is_trained else None
+
+
+def _with_the_pass(
+    trace: Trace, module: GraphModule, nodes: list[Node], inductor: Compiler
+) -> Compiler:
     backend, had_selections = trace.backend, symbols.has_counts(trace.frame.shape_env)
     options = Options(
         static=backend.static,
         capacity=backend.capacity,
-        assumed_by_dynamo=symbols.assumptions(trace.frame.shape_env),
+        assumed_by_dynamo=[*symbols.assumptions(trace.frame.shape_env), *trace.guesses],
         generates_code=backend.then == "inductor",
         exports=backend.exports,
         messages=_messages_of(trace, nodes),
+        guesses=trace.guesses,
     )
+    inputs = module.graph.find_nodes(op="placeholder") if backend.explains else []
+    leaves = list(map(_name_of_a_leaf, inputs))
 
     def fix_shapes(graph: Graph) -> None:
         graph.eliminate_dead_code()
@@ -181,7 +216,11 @@ def _with_the_pass(trace: Trace, nodes: list[Node], inductor: Compiler) -> Compi
             trace.retry_without(sides.failures())
             trace.fixed += sides.draws()
             sides.gate_operands(options.exports)
-        gate_gradients(graph, sides, by_results=had_selections or bool(sides))
+        of_sides = gate_gradients(graph, sides, by_results=had_selections or bool(sides))
+        if backend.explains:
+            trace.decisions.zero_gradients |= dict.fromkeys(
+                filter(None, (leaves[x] for x in of_sides))
+            )
         if sides:
             sides.remove_marks()
         recompute.note_saved_readers(graph)

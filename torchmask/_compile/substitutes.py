@@ -14,7 +14,7 @@ from torch.nn import functional
 from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.checks import check
-from torchmask._compile.graph import name_of, side_of
+from torchmask._compile.graph import broadcasts_to, name_of, side_of
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(["linear", "midpoint"], lambda ranks: ranks),
@@ -104,6 +104,44 @@ def isin(
     return ((hits > 0) != invert).view(values.shape)
 
 
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+) -> Tensor:
+    """torch's own asks whether there are more than `n` elements."""
+    parts = [each for each in (prepend, input, append) if each is not None]
+    x = torch.cat(parts if n else [input], dim).movedim(dim, 0)
+    for _ in range(n):
+        x = x[1:] != x[:-1] if x.dtype == torch.bool else x[1:] - x[:-1]
+    return x.movedim(0, dim)
+
+
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    """torch's own takes a maximum, which needs an element."""
+    dims = [each % input.dim() for each in ([dim] if isinstance(dim, int) else dim)]
+    x = input if input.is_floating_point() or input.is_complex() else input * 1.0
+    for each in dims:
+        if symbols.counts_in(x.shape[each]):
+            x = functional.pad(x, [0, 0] * (x.dim() - 1 - each) + [0, 1], value=-torch.inf)
+    return x.logsumexp(dims, keepdim)
+
+
+def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
+    """For a selection of samples. The grid of the identity has the coordinates to transform."""
+    count = torch.scalar_tensor(theta.shape[0], dtype=torch.int64, device=theta.device)
+    check(
+        (count > 0) & (count == size[0]), "affine_grid(): size must have theta's samples, 1 or more"
+    )
+    identity = torch.eye(*theta.shape[1:], dtype=theta.dtype, device=theta.device)
+    points = functional.affine_grid(identity[None], [1, *size[1:]], bool(align_corners))
+    points = functional.pad(points, (0, 1), value=1).flatten(0, -2)
+    return (points * theta[:, :, None]).sum(-1).mT.unflatten(1, size[2:]).contiguous()
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """torch's own bounds the count by the size of `input`, though that may broadcast."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
 def item(input: Tensor) -> Any:
     size = torch.scalar_tensor(input.numel(), dtype=torch.int64, device=input.device)
     check(size == 1, "item(): a selection has more or fewer elements than one")
@@ -127,8 +165,12 @@ def _with_a_vector_index(name: str) -> Callable[..., Tensor]:
     return call
 
 
+def _argument(node: Node, position: int, name: str) -> Any:
+    return node.args[position] if len(node.args) > position else node.kwargs.get(name)
+
+
 def has_a_minlength(node: Node) -> bool:
-    given = example_of(node.args[2] if len(node.args) > 2 else node.kwargs.get("minlength"))
+    given = example_of(_argument(node, 2, "minlength"))
     is_fixed = isinstance(given, (int, torch.SymInt)) and not symbols.counts_in(given)
     return name_of(node) == "bincount" and is_fixed and symbols.hint(given) > 0
 
@@ -138,14 +180,23 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
     found: Any = None
     if name in ("quantile", "nanquantile") and symbols.counts_in(values[0].shape):
         found = quantile if name == "quantile" else nanquantile
+    elif name == "logsumexp" or node.target is torch.special.logsumexp:
+        is_usual = symbols.counts_in(values[0].shape) and _argument(node, 1, "dim") not in ((), [])
+        found = logsumexp if is_usual else None
+    elif name == "masked_select" and not broadcasts_to(values[-1].shape, values[0].shape):
+        found = masked_select
+    elif name == "diff" and symbols.counts_in([getattr(each, "shape", ()) for each in values]):
+        found = diff if example_of(_argument(node, 1, "n")) in (None, *range(9)) else None
+    elif node.target is functional.affine_grid and symbols.counts_in(values[0].shape[:1]):
+        found = affine_grid if values[0].shape[1:] in ((2, 3), (3, 4)) else None
     elif name == "repeat_interleave":
-        repeats = example_of(node.args[1] if len(node.args) > 1 else node.kwargs.get("repeats"))
+        repeats = example_of(_argument(node, 1, "repeats"))
         is_selection = isinstance(repeats, Tensor) and symbols.counts_in(repeats.shape)
         found = repeat_interleave if is_selection and repeats.dim() == 1 else None
     elif name == "item" and symbols.counts_in(getattr(values[0], "shape", ())):
         found = item
     elif name == "isin" and symbols.counts_in(values):
-        among = example_of(node.args[1] if len(node.args) > 1 else node.kwargs["test_elements"])
+        among = example_of(_argument(node, 1, "test_elements"))
         dtypes = [each.dtype for each in values if isinstance(each, Tensor)]
         is_ordered = not any(each.is_complex or each == torch.bool for each in dtypes)
         found = isin if isinstance(among, Tensor) and is_ordered else None

@@ -9,6 +9,7 @@ get by without. After an error in torchmask's own code, the frame is not steered
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from traceback import FrameSummary
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -18,7 +19,7 @@ from torch.fx import Node
 from torchmask._compat import faults, frames, joint, symbols, variables
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame, Site
-from torchmask._compile import assumptions, causes
+from torchmask._compile import assumptions, causes, effects
 from torchmask._compile.branches.director import Director
 from torchmask._compile.decisions import Verdict
 from torchmask._compile.graph import counts_of, site_of, tag_with_site
@@ -65,6 +66,10 @@ class Trace:
         self.fixed: list[Entry] = []
         self.unchecked: list[Entry] = []
         self.hints: list[Entry] = []
+        self.waits: list[Entry] = []
+        self.waits_elsewhere: list[Entry] = []
+        self.guesses: dict[Any, str] = {}  # each fact, with the function that asked about it
+        self._running: Node | None = None
         self._remaining: list[Entry] = []
         self._failures: list[Failure] = []
         self._unfinished_operands: Any = None  # of a node that has failed
@@ -102,6 +107,8 @@ class Trace:
         self.decisions.note(Verdict.FIXED, self.fixed)
         self.decisions.note(Verdict.UNCHECKED, self.unchecked)
         self.decisions.note(Verdict.HINT, self.hints)
+        self.decisions.note(Verdict.WAITS, self.waits)
+        self.decisions.note(Verdict.WAITS_ELSEWHERE, self.waits_elsewhere)
         self.decisions.note(Verdict.REMAINS, self._remaining)
         if ending := self.frame.graph_break():
             self._note_break(*ending)
@@ -130,16 +137,20 @@ class Trace:
         self.captured[node] = site
         return True
 
-    def build_input(self, build: Callable[[], Any]) -> Any:
-        return self.branches.interpreter.build_input(build) if self.branches else build()
+    def build_input(self, build: Callable[[], Any], value: Any, source: Any) -> Any:
+        if self.branches is None:
+            return build()
+        variable = self.branches.interpreter.build_input(build)
+        return self.branches.lasting.as_input(variable, value, source)
 
     def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
         if not (self.branches or self.is_frame_refused):
             substitute(node, fixes_bincounts=False)
         if assumptions.is_python_on_numbers(node, joint.leaves(operands)):
             self.frame.in_operator = False
-        self._unfinished_operands = operands
-        result = self.branches.evaluate(node, operands, run) if self.branches else run()
+        self._unfinished_operands, self._running = operands, node
+        recorded = functools.partial(effects.record, node, run)
+        result = self.branches.evaluate(node, operands, recorded) if self.branches else recorded()
         self._unfinished_operands = None
         self._observe(node, operands, result)
         return result
@@ -182,7 +193,11 @@ class Trace:
 
     def _decide_guard(self, condition: Any) -> symbols.Answer | None:
         if not self._is_in_python:
-            return assumptions.for_an_operator(condition)
+            asker = joint.running_function(None if self.has_reached_backend else self._running)
+            answer = assumptions.for_an_operator(condition, asker)
+            if answer and answer.is_a_guess:
+                self.guesses[symbols.fact_of(condition, answer.truth)] = asker
+            return answer
         # On a side, Python may still hold a count from outside it.
         may_assume = self.branches and not self.branches.is_on_a_side
         return assumptions.that_counts_are_equal(condition) if may_assume else None

@@ -5,7 +5,6 @@ So the program comes from the very stages that docs/compiler.md describes, with 
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -15,10 +14,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from torchmask._compat import export as compat
-from torchmask._compat import frames, onnx, trees
+from torchmask._compat import frames, trees
+from torchmask._compat.writes import Memory, memory_of
 from torchmask._compile import MISFIT, Backend, backend_for
-from torchmask._compile.notes import ASSUMED, OVER_CAPACITY
 from torchmask._export.portable import Portable, laid_out_as_traced
+from torchmask._ops.apart import check_apart
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -34,8 +34,12 @@ class _Exporter(Backend):
     exports = True
     has_compiled = False
     conditions: list[str]
+    written: frozenset[Memory] = frozenset()  # of the examples
 
     def __call__(self, module: GraphModule, inputs: list[Any], **options: Any) -> Any:
+        from torchmask._compile.overlap import written_inputs  # it imports sympy, which is slow
+
+        self.written = frozenset(memory_of(inputs[each]) for each in written_inputs(module))
         compiled = super().__call__(module, inputs, **options)
         self.conditions = compat.conditions_on_sizes(frames.current_steering().frame.shape_env)
 
@@ -132,6 +136,30 @@ def _compile(module: nn.Module, given: Arguments, backend: _Exporter) -> Callabl
     return FunctionType(rewritten[-1], own.__globals__)
 
 
+def _tensors_of(module: nn.Module, given: Arguments) -> list[Tensor]:
+    """The arguments, and then the buffers."""
+    return [*(x for x in trees.tree_leaves(given) if isinstance(x, Tensor)), *module.buffers()]
+
+
+def _pairs_to_keep_apart(
+    module: nn.Module, given: Arguments, written: frozenset[Memory]
+) -> dict[int, list[int]]:
+    """By their places among `_tensors_of`. A caller chooses only where the arguments lie."""
+    tensors = _tensors_of(module, given)
+    arguments = len(tensors) - len(list(module.buffers()))
+    memories = {at: memory_of(x) for at, x in enumerate(tensors) if x.layout == torch.strided}
+    pairs = {
+        own: [each for each in memories if each != own and min(own, each) < arguments]
+        for own, memory in memories.items()
+        if memory in written
+    }
+    if any(memories[own] == memories[each] for own in pairs for each in pairs[own]):
+        raise ValueError(
+            "export: an example that is written shares memory with another. clone() it."
+        )
+    return pairs
+
+
 def _if_fixed(program: "ExportedProgram") -> "ExportedProgram":
     from torchmask._compat import symbols  # it imports sympy, which is slow
 
@@ -169,7 +197,12 @@ def export(
     if run is None:
         return _if_fixed(torch.export.export(module, *given, strict=False, **options))
 
+    pairs = _pairs_to_keep_apart(module, given, backend.written)
+
     def forward(*args: Any, **kwargs: Any) -> Any:
+        tensors = _tensors_of(module, (args, kwargs))
+        for written, others in pairs.items():
+            check_apart(tensors[written], [tensors[each] for each in others])
         arguments = {"module": module, "args": args, "kwargs": kwargs}
         for condition in backend.conditions:
             if not compat.holds(condition, arguments):
@@ -178,19 +211,3 @@ def export(
             return _writing_assigned_buffers(module, functools.partial(run, module, *given))
 
     return _export_calling(forward, module, given, **options)
-
-
-def _warn_of_dropped_checks(messages: list[str]) -> None:
-    """Of those whose failure eager code would have got past with a right answer."""
-    if any(each.endswith(OVER_CAPACITY) for each in messages):
-        warnings.warn(
-            "torchmask: ONNX has no asserts, so where a mask selects more than `capacity`, this "
-            "model silently loses rows. Bound the count yourself, or export without capacity.",
-            stacklevel=2,
-        )
-    for assumed in dict.fromkeys(each for each in messages if each.endswith(ASSUMED)):
-        message = f"{assumed}. ONNX has no asserts, so this model is silently wrong otherwise."
-        warnings.warn(message, stacklevel=2)
-
-
-onnx.watch_dropped_asserts(_warn_of_dropped_checks)

@@ -5,6 +5,7 @@ Inductor's decompositions, which the rules are written for, leave operators that
 
 import contextlib
 import math
+from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,18 +14,45 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchmask._compat import trees, writes
+from torchmask._compat import dynamo, trees, writes
 
 aten = torch.ops.aten
+_TAKE_TENSORS_TOO = (
+    *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.pow, aten.remainder, aten.fmod),
+    *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.clamp_min, aten.clamp_max),
+)
 
 
 def _iota(length: Any, *, start: Any, step: Any, requires_grad: bool, **options: Any) -> Tensor:
     return torch.arange(length, **options) * step + start
 
 
-def _divide(a: Tensor, b: Any) -> Tensor:
-    is_whole = not (a.is_floating_point() or a.is_complex())
-    return torch.div(a, b, rounding_mode="trunc" if is_whole else None)
+def _are_whole(a: Any, b: Any) -> bool:
+    dtype = torch.result_type(a, b)
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _divide(a: Tensor, b: Any, *, rounding_mode: str | None = None) -> Tensor:
+    """The ONNX exporter has `div` round in float32, and only `floor_divide` keep every digit."""
+    if rounding_mode is None or not _are_whole(a, b):
+        return torch.div(a, b, rounding_mode=rounding_mode)
+    b = b if isinstance(b, Tensor) else a.new_full((), b, dtype=torch.result_type(a, b))
+    floor = torch.floor_divide(a, b)
+    return floor if rounding_mode == "floor" else floor + ((floor < 0) & (floor * b != a))
+
+
+def _divide_as_c_does(a: Tensor, b: Any) -> Tensor:
+    return _divide(a, b, rounding_mode="trunc" if _are_whole(a, b) else None)
+
+
+def _fmod(a: Tensor, b: Any) -> Tensor:
+    """onnxruntime's goes through float64."""
+    return a - _divide_as_c_does(a, b) * b if _are_whole(a, b) else torch.fmod(a, b)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The ONNX exporter does not broadcast the source."""
+    return source.to(target).expand(target.shape).clone(memory_format=torch.contiguous_format)
 
 
 def _max_pool(x: Tensor, kernel: list[int], *options: Any) -> Any:
@@ -50,13 +78,23 @@ def _with_a_size_as_a_tensor(op: Any, x: Tensor, other: Any) -> Tensor:
     return op(x, other)
 
 
+def _assert_as_ours(condition: Tensor, message: str) -> None:
+    """ONNX keeps only those."""
+    dynamo.assert_on_device(
+        condition, message if dynamo.is_our_check(message) else f"torchmask: {message}"
+    )
+
+
 # By name, since some exist only once inductor is loaded.
 _PORTABLE: dict[str, Callable[..., Any]] = {
     "prims.iota.default": _iota,
     "prims.rev.default": torch.flip,
     "prims.convert_element_type.default": lambda x, dtype: x.to(dtype, copy=True),
     "prims.device_put.default": lambda x, device, *rest: x.to(device, copy=True),
-    "prims.div.default": _divide,
+    "prims.div.default": _divide_as_c_does,
+    **dict.fromkeys(("aten.div.Tensor_mode", "aten.div.Scalar_mode"), _divide),
+    **dict.fromkeys(("aten.fmod.Tensor", "aten.fmod.Scalar"), _fmod),
+    "aten.copy.default": _copy,
     "prims.fma.default": lambda a, b, c: a * b + c,
     "prims._low_memory_max_pool_with_offsets.default": _max_pool,
     "prims._low_memory_max_pool_offsets_to_indices.default": lambda indices, *rest: indices,
@@ -66,15 +104,44 @@ _PORTABLE: dict[str, Callable[..., Any]] = {
         ("aten.mul.Tensor", "aten.mul.Scalar"), partial(_with_a_size_as_a_tensor, aten.mul)
     ),
     "aten.remainder.Scalar": partial(_with_a_size_as_a_tensor, aten.remainder),
+    "aten._assert_async.msg": _assert_as_ours,
     "aten.where.self": _where,
     "aten.amax.default": partial(_over_named_dims, aten.amax.default),
     "aten.amin.default": partial(_over_named_dims, aten.amin.default),
 }
 
 
+def _needs_float64(value: Any) -> bool:
+    """The ONNX exporter stores each Python float as a float32."""
+    return type(value) is float and value == value and array("f", [value])[0] != value
+
+
+def _with_exact_floats(op: Any, args: Any, options: dict[str, Any]) -> Any:
+    """The call with its floats as tensors, or None where that is needless or not possible."""
+    if not any(map(_needs_float64, args)) or not hasattr(op, "tags"):
+        return None
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    device = options.get("device") or (tensors[0].device if tensors else None)
+
+    def exact(value: Any) -> Any:
+        is_number = type(value) in (int, float)
+        return torch.tensor(value, dtype=torch.float64, device=device) if is_number else value
+
+    if op in (aten.full.default, aten.scalar_tensor.default):
+        shape = args[0] if op is aten.full.default else ()
+        return (
+            exact(args[-1]).expand(shape).clone() if options.get("dtype") == torch.float64 else None
+        )
+    if op.overloadpacket in _TAKE_TENSORS_TOO and any(x.dtype == torch.float64 for x in tensors):
+        return op.overloadpacket(*map(exact, args), **options)
+    return None
+
+
 class Portable(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _PORTABLE.get(str(func), func)(*args, **(kwargs or {}))
+        options = kwargs or {}
+        exact = _with_exact_floats(func, args, options)
+        return _PORTABLE.get(str(func), func)(*args, **options) if exact is None else exact
 
 
 def _in_its_order(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Each operator in stock operators that ONNX has. It has no assert, so they make no check.
+"""Each operator in stock operators that ONNX has.
 
 onnxruntime lacks many kernels for bool and the narrow types, so those are worked on as wider ones.
 """
@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from torchmask._compat import onnx
 from torchmask._library import overloads
+from torchmask._ops.apart import ARE_APART, always_apart
 from torchmask._ops.head import options_in
+from torchmask._rules.conditions import assert_conditions
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -365,8 +367,16 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _checked(op: Any, rule: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    assert_conditions(op, args, options)
+    return rule(*args, **options)
+
+
 def _table() -> dict[Any, Callable[..., Any]]:
-    ours = {op: rule for name, rule in _RULES.items() for op in overloads(name)}
+    ours: dict[Any, Any] = {
+        op: partial(_checked, op, rule) for name, rule in _RULES.items() for op in overloads(name)
+    }
+    ours[ARE_APART] = always_apart  # a model never writes to its inputs
     return ours | {torch.ops.aten.sort.stable: _stable_sort}
 
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchmask._compat.trees import tree_leaves
+from torchmask._types import STANDS_FOR_A_NUMBER
 
 Values = dict[str, Any]  # tensors and plain Python values, by a name that a user would write
 
@@ -90,12 +91,15 @@ def shares_memory(call: Call) -> bool:
     return len({x.untyped_storage().data_ptr() for x in dense}) < len(dense)
 
 
-def _copy(call: Call, in_float64: bool) -> tuple[Call, dict[str, Tensor]]:
+def _copy(call: Call, in_float64: bool, is_eager: bool) -> tuple[Call, dict[str, Tensor]]:
     """Also the leaves to differentiate by. Shared memory stays shared, except in float64."""
     memo: dict[int, Any] = {}
     leaves = {}
     for name, tensor in _tensors_in(_state_of(call)).items():
         if nn.parameter.is_lazy(tensor):
+            continue
+        if hasattr(tensor, STANDS_FOR_A_NUMBER) and is_eager:
+            memo[id(tensor)] = tensor.item()
             continue
         is_dense = tensor.layout == torch.strided
         twin = copy.deepcopy(tensor.detach(), memo) if is_dense else tensor.detach().clone()
@@ -172,17 +176,18 @@ def _gradients(values: Values, before: Values, leaves: dict[str, Tensor]) -> Val
 
 def observe(
     call: Call,
-    prepare: Callable[[Any], Any] = lambda function: function,
+    prepare: Callable[[Any], Any] | None = None,
     in_float64: bool = False,
     measures_precision: bool = False,
 ) -> Outcome:
-    call, leaves = _copy(call, in_float64)
+    call, leaves = _copy(call, in_float64, is_eager=prepare is None)
     outcome, before = Outcome(), _state_of(call)
     mode = _MeasuringPrecision(outcome) if measures_precision else contextlib.nullcontext()
     with _restoring_random_state() as has_drawn:
         try:
             with mode:
-                result = prepare(call.function)(*call.args, **call.kwargs)
+                function = prepare(call.function) if prepare else call.function
+                result = function(*call.args, **call.kwargs)
             outcome.drew_numbers = has_drawn()
             outcome.values = dict(_named_values("result", result, set())) | _state_of(call)
             outcome.gradients = {f"{name}.grad": x.grad for name, x in leaves.items()}

@@ -28,6 +28,8 @@ _NATIVE = {
     *("_local_scalar_dense", "record_stream", "is_set_to", "is_pinned", "_fused_sdp_choice"),
 }
 _INDEXING = {"index", "_index_put_impl_"}
+_LONGEST_MERGE_SORT = 128
+_SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -145,7 +147,36 @@ def _waits_for_device(name, op, args, options):
         return args[2].is_cuda
     if name == "repeat_interleave":
         return options.get("output_size") is None
+    if name == "_grouped_mm":  # the stand-in is an H100
+        return len(args) > 2 and args[2] is not None and args[0].dtype != torch.bfloat16
     return not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(op.tags)
+
+
+def _divide(on_host, op, a, b, **options):
+    """By a number from the host, a card multiplies with its reciprocal."""
+    dtype = torch.result_type(a, b)
+    if not on_host[1] or options.get("rounding_mode") or not dtype.is_floating_point:
+        return op(a, b, **options)
+    wide = torch.promote_types(dtype, torch.float32)
+    product = a.to(wide) * torch.as_tensor(b, dtype=wide).reciprocal()
+    result = op(a, b, **options)  # for its errors and its layout, and maybe in place
+    return result.copy_(product)
+
+
+def _sort(on_host, op, x, *args, **options):
+    """Longer ones get a radix sort, which orders a NaN by its bits, so a negative one first."""
+    results = op(x, *args, **options)
+    given = dict(zip(("dim", "descending"), args, strict=False)) | options
+    dim, descending = given.get("dim", -1), given.get("descending", False)
+    if not (x.is_floating_point() and x.dim() and x.shape[dim] > _LONGEST_MERGE_SORT):
+        return results
+    bits = x.view(_SIGNED[x.itemsize]).long()
+    keys = torch.where(bits < 0, -(bits & torch.iinfo(_SIGNED[x.itemsize]).max), bits)
+    order = keys.sort(dim=dim, descending=descending, stable=True).indices
+    return results[0].copy_(x.gather(dim, order)), results[1].copy_(order)
+
+
+_AS_A_CARD = {aten.div: _divide, aten.div_: _divide, aten.sort: _sort}
 
 
 def _kernel(name, op):
@@ -173,6 +204,7 @@ def _launch(op, tensors, args, options):
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
         return Place.of(tensor) if tensor.is_cuda else tensor.clone()
 
+    on_host = [not (isinstance(each, Tensor) and each.is_cuda) for each in args]
     described = tree_map_only(Tensor, describe, (args, options))
 
     def call(device):
@@ -180,7 +212,9 @@ def _launch(op, tensors, args, options):
         if "device" in own_options:
             own_options["device"] = device
         operands = [x for x in tree_leaves((own_args, own_options)) if isinstance(x, Tensor)]
-        return op(*own_args, **own_options), operands
+        as_a_card = _AS_A_CARD.get(getattr(op, "overloadpacket", op)) if device == "cpu" else None
+        given = (on_host, op) if as_a_card else ()
+        return (as_a_card or op)(*given, *own_args, **own_options), operands
 
     def store(results):
         produced = [each for each in tree_leaves(results) if isinstance(each, Tensor)]

@@ -1,5 +1,5 @@
 """What Triton's interpreter lacks for inductor's kernels: libdevice, bfloat16, checked addresses,
-and reductions that take less than a Python call for each element."""
+a card's division, and reductions that take less than a Python call for each element."""
 
 import contextlib
 import dataclasses
@@ -58,6 +58,15 @@ def _cast(stock, source, wanted, *rounding):
         values = values.bfloat16().view(torch.uint16)
     data = values.numpy().astype(interpreter._get_np_dtype(wanted))
     return interpreter.TensorHandle(data, wanted.scalar)
+
+
+def _divide(stock, a, b):
+    """In float32, Triton's `/` is a product with a reciprocal."""
+    if a.dtype.scalar != tl.float32:
+        return stock(a, b)
+    is_ordinary = (np.abs(b.data) > 2.0**-126) & (np.abs(b.data) < 2.0**126)
+    quotient = np.where(is_ordinary, a.data * (np.float32(1) / b.data), a.data / b.data)
+    return interpreter.TensorHandle(quotient, tl.float32)
 
 
 def _check_addresses(places, pointers, mask):
@@ -123,6 +132,7 @@ def interpreted(places, keeps_asserts):
     for name, mask_at in _ACCESSES.items():
         wrap(f"create_{name}", _access, places, mask_at)
     wrap("create_atomic_rmw", _atomic, places)
+    wrap("create_fdiv", _divide)
     wrap("cast_impl", _cast)
     wrap("create_fp_to_fp", _cast)
     for name in _LIBDEVICE:

@@ -60,6 +60,36 @@ def pythons_operators_are_recognised() -> None:
 
 
 @probe_of(Feature.STATIC)
+def a_stored_count_is_a_number_again() -> None:
+    def program(x: Tensor, m: Tensor, earlier: Any) -> Any:
+        return len(x[m]), isinstance(earlier, int)
+
+    ours = compiled(program, static=True)
+    count, is_a_number = ours(vector(), mask(1), torch.tensor(0))
+    assert not is_a_number and ours(vector(), mask(1), count)[1]
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, loss: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return grad, torch.ones(())
+
+
+@probe_of(Feature.STATIC)
+def a_gradient_out_of_nothing_is_found() -> None:
+    def program(x: Tensor, m: Tensor) -> Tensor:
+        attached = _Attach.apply(x * 2, x.sum())
+        return attached.sum() if m.any() else x.sum()
+
+    compiled(program, static=True)(x := vector().requires_grad_(), mask(0)).backward()
+    assert x.grad is not None and x.grad[0] == 1
+
+
+@probe_of(Feature.STATIC)
 def a_loop_gets_its_items() -> None:
     def program(x: Tensor, m: Tensor) -> Tensor:
         for turn in range(len(x[:2][m[:2]])):

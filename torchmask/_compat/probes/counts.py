@@ -92,3 +92,13 @@ def a_selection_that_is_not_padded_is_served() -> None:
     ours = torchmask.compile(program, backend="eager")
     assert [ours(*arguments).grad_fn.name() for _ in range(2)] == [served] * 2
     assert program(*arguments).grad_fn.name() != served
+
+
+@probe_of(Feature.FIXED_SHAPES)
+def a_write_is_seen_however_it_is_spelled() -> None:
+    def program(x: Tensor, m: Tensor) -> Tensor:
+        kept = x[m]
+        torch.neg(x, out=x)
+        return kept.sum()
+
+    assert_agrees(program, 2)

@@ -1,7 +1,7 @@
 """Probes of the hooks in export, ONNX and the tensor subclasses."""
 
 import importlib.util
-import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,36 +23,17 @@ def an_exported_program_is_ours() -> None:
     assert_raises("capacity", program, vector(), mask(3))
 
 
-class _Checked(nn.Module):
-    def forward(self, m: Tensor) -> Tensor:
-        torch._assert_async(m[0], "a mask selects more positions than capacity allows")
-        return ~m
-
-
 class _Operator(nn.Module):
     def forward(self, m: Tensor) -> Tensor:
-        return torchmask.bool_not(m)
-
-
-def _warnings_of_onnx_export(module: nn.Module) -> str | None:
-    """None if the exporter's packages are not installed."""
-    if not importlib.util.find_spec("onnxscript"):
-        return None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        torch.onnx.export(module.eval(), (mask(1),), dynamo=True, optimize=False, verbose=False)
-    return str([each.message for each in caught])
+        return torchmask.mask_indices(m, 2)[0]
 
 
 @probe_of(Feature.ONNX)
-def an_operator_becomes_onnx() -> None:
-    _warnings_of_onnx_export(_Operator())
-
-
-@probe_of(Feature.ONNX_WARNING)
-def a_dropped_assert_is_seen() -> None:
-    found = _warnings_of_onnx_export(_Checked())
-    assert found is None or "silently loses rows" in found
+def an_operator_becomes_onnx_with_its_check() -> None:
+    if importlib.util.find_spec("onnxscript"):
+        options: Any = {"dynamo": True, "optimize": False, "verbose": False}
+        program: Any = torch.onnx.export(_Operator().eval(), (mask(1),), **options)
+        assert any("the_mask_selects_more" in str(node.name) for node in program.model.graph)
 
 
 @probe_of(Feature.DTENSOR)

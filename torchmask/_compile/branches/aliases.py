@@ -17,18 +17,24 @@ from torchmask._compat.frames import Site
 from torchmask._compat.writes import Memory, memory_of
 
 
-class _Merged(NamedTuple):
+class Merged(NamedTuple):
     tensor: Tensor  # kept, so that its memory is not given to another
     could_be: frozenset[Memory]
     sites: frozenset[Site]
     time: int
 
 
+class _Copy(NamedTuple):
+    own: Tensor
+    outer: Tensor
+    memory: Memory  # outside all sides
+
+
 class Aliases:
     def __init__(self) -> None:
         self._clock = itertools.count(1)
-        self._outer: dict[Memory, tuple[Tensor, Memory]] = {}  # of each side's copy
-        self._merged: dict[Memory, _Merged] = {}
+        self._outer: dict[Memory, _Copy] = {}  # by the memory of each side's copy
+        self._merged: dict[Memory, Merged] = {}
         self._uses: list[tuple[int, Node, Memory]] = []
         self._writes: list[tuple[int, Node, Memory]] = []
 
@@ -36,10 +42,10 @@ class Aliases:
     def is_watching(self) -> bool:
         return bool(self._merged)
 
-    def _memory(self, tensor: Tensor) -> Memory:
+    def memory(self, tensor: Tensor) -> Memory:
         """A side's copy is written back, so it counts as the outer tensor."""
         own = memory_of(tensor)
-        return self._outer[own][1] if own in self._outer else own
+        return self._outer[own].memory if own in self._outer else own
 
     def _could_be(self, memory: Memory) -> frozenset[Memory]:
         return self._merged[memory].could_be if memory in self._merged else frozenset([memory])
@@ -50,26 +56,37 @@ class Aliases:
         )
 
     def is_merged(self, tensor: Tensor) -> bool:
-        return self._memory(tensor) in self._merged
+        return self.memory(tensor) in self._merged
+
+    def merged(self, memory: Memory) -> Merged | None:
+        return self._merged.get(memory)
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """The outer tensor that a side's copy stands for. Any other is itself."""
+        copy = self._outer.get(memory_of(tensor))
+        return self.original(copy.outer) if copy and copy.own is tensor else tensor
+
+    def is_in_a_copy(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) in self._outer
 
     def note_copy(self, own: Tensor, outer: Tensor) -> None:
-        self._outer[memory_of(own)] = own, self._memory(outer)
+        self._outer[memory_of(own)] = _Copy(own, outer, self.memory(outer))
 
     def note_merge(self, node: Node, sources: Iterable[Tensor], site: Site) -> None:
-        memories, time = [self._memory(each) for each in sources], next(self._clock)
+        memories, time = [self.memory(each) for each in sources], next(self._clock)
         could_be = frozenset(x for each in memories for x in self._could_be(each))
-        merged = _Merged(example_of(node), could_be, self._sites(*memories) | {site}, time)
+        merged = Merged(example_of(node), could_be, self._sites(*memories) | {site}, time)
         self._merged[memory_of(merged.tensor)] = merged
         self._uses += [(time, node, each) for each in memories]
 
-    def note_call(self, node: Node, operands: list[Any], written: list[Tensor]) -> None:
+    def note_call(self, node: Node, operands: list[Any], written: Iterable[Tensor]) -> None:
         time = next(self._clock)
         for notes, tensors in ((self._uses, operands), (self._writes, written)):
-            notes += [(time, node, self._memory(x)) for x in tensors if fake.is_plain_example(x)]
+            notes += [(time, node, self.memory(x)) for x in tensors if fake.is_plain_example(x)]
 
     def sites_between(self, a: Tensor, b: Tensor) -> frozenset[Site]:
         """The branches after which eager code may have one tensor for these two."""
-        first, second = self._memory(a), self._memory(b)
+        first, second = self.memory(a), self.memory(b)
         may_meet = first != second and self._could_be(first) & self._could_be(second)
         return self._sites(first, second) if may_meet else frozenset()
 
@@ -77,7 +94,7 @@ class Aliases:
         last_use = {memory: time for time, node, memory in self._uses if not fake.is_erased(node)}
         ends = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
         for value in filter(fake.is_plain_example, map(example_of, ends)):
-            last_use[self._memory(value)] = next(self._clock)
+            last_use[self.memory(value)] = next(self._clock)
         blamed: set[Site] = set()
         for time, node, written in self._writes:
             could_be = self._could_be(written)

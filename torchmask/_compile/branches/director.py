@@ -4,39 +4,50 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.nn import functional
 
-from torchmask._compat import symbols, variables
+from torchmask._compat import fake, symbols, variables
 from torchmask._compat.activation import Activation
 from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame, Site
 from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.variables import Variable
-from torchmask._compat.writes import WatchingWrites, memory_of
-from torchmask._compile.branches import logs
+from torchmask._compat.writes import memory_of
+from torchmask._compile import effects
+from torchmask._compile.branches import logs, looking
+from torchmask._compile.branches.differences import Difference
 from torchmask._compile.branches.known import Known
+from torchmask._compile.branches.lasting import Lasting
 from torchmask._compile.branches.loops import Loops, Turn
 from torchmask._compile.branches.numbers import Numbers, data_in
+from torchmask._compile.branches.observable import Aspect
 from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
 from torchmask._compile.branches.refusals import Plan
 from torchmask._compile.branches.sides import Recorder
 from torchmask._compile.branches.subscripts import Subscripts
 from torchmask._compile.graph import name_of, side_of
-from torchmask._compile.notes import Entry, Refusal, entry_at
+from torchmask._compile.notes import USE_WHERE, Entry, Refusal, entry_at
 from torchmask._compile.returned_views import is_a_view_at_a_count
 from torchmask._compile.substitutes import has_a_minlength, substitute
 
 _MERGED = "both sides of a branch run, and their results are merged"
+# Given nothing, these leave their statistics alone, where arithmetic would make them NaN.
+_NORMS = (functional.batch_norm, functional.instance_norm, torch.batch_norm, torch.instance_norm)
 
 
 def _has_size_one(tensor: Tensor, dim: int) -> Any:
     return tensor.shape[dim] == 1
+
+
+def _is_empty(tensor: Tensor) -> Any:
+    return tensor.numel() == 0
 
 
 def _are_equal(a: Tensor, b: Tensor) -> Any:
@@ -70,14 +81,15 @@ class Director:
         self._recorder = Recorder(self.interpreter, frame.shape_env)
         self.merging = Merging(self.interpreter, self._recorder, plan, pads)
         self.paths = Paths(frame, self.interpreter, self._recorder, self.merging, plan)
-        self._known = Known()
-        self._loops = Loops(frame, self.interpreter, self._recorder, self._known)
+        self._known = Known(self.merging.aliases)
+        self._loops = Loops(frame, self.interpreter, self._recorder, self._known, plan)
         self._subscripts = Subscripts(self.interpreter, self._recorder, self.paths, self._known)
         self._numbers = Numbers(self.interpreter, self._recorder)
         self.logs = logs.Logs()
-        self._entries: list[Entry] = []
+        self.lasting = Lasting(self.interpreter, self._recorder, self.merging.aliases)
+        self._unfinished_operands: list[Any] = []  # of a node that has failed
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
-        self._has_squeezed = self._has_open_bincount = False
+        self._has_squeezed = self._has_open_bincount = self._has_written_to_a_loop = False
         self._first_extents = dict(plan.extents)
         self._failed_at: Site | None = None
         self.operand, self.add_node = self._recorder.operand, self._recorder.add_node
@@ -85,7 +97,7 @@ class Director:
 
     def entries(self) -> list[Entry]:
         return [
-            *self._entries,
+            *self.lasting.numbers.values(),
             *(entry_at(each.stack, _MERGED) for each in self.paths.merged.values()),
             *(entry_at(x[0], "a check becomes an assert on the device") for x in self.paths.checks),
             *self.logs.entries,
@@ -99,7 +111,11 @@ class Director:
     def learns_from_a_failure(self) -> bool:
         """Changes the plan, if another trace could then succeed."""
         plan = self._plan
-        if self._has_open_bincount:
+        differences = self.merging.differences
+        hidden = differences.relied_on | differences.of(self._unfinished_operands, Aspect.LAYOUT)
+        if not hidden <= plan.kept_apart:  # a view may be possible on each side
+            plan.kept_apart |= hidden
+        elif self._has_open_bincount:
             plan.fixes_bincounts = True
         elif self.merging.with_numbers:  # Python may need one of them to be a constant
             plan.without_numbers |= self.merging.with_numbers
@@ -134,22 +150,38 @@ class Director:
             return recorder.replayed[node].get("example_value")
         substitute(node, self._plan.fixes_bincounts)
         self._has_open_bincount |= has_a_minlength(node)
-        watching = WatchingWrites()
-        with watching if self.is_on_a_side or aliases.is_watching else contextlib.nullcontext():
-            result = run()
+        given = symbols.tree_leaves(operands)
+        self._unfinished_operands = given
+        result = run()
+        self._unfinished_operands = []
         target: Any = next(iter(operands[0]), None)
         if (result is None or result is target) and is_a_view_at_a_count(target):
             symbols.settle_a_written_view(self._frame.shape_env, target)
-        if watching.written:
-            self.merging.writers.add(node)
-            recorder.side.written.update(map(memory_of, watching.written))
-        if aliases.is_watching and not recorder.is_bookkeeping:
-            aliases.note_call(node, symbols.tree_leaves(operands), watching.written)
+        written = effects.effects_of(node).written
+        self._note_writes([each for each in written if each.layout == torch.strided])
+        if not recorder.is_bookkeeping:
+            self.merging.differences.follow(node, given, result)
+            if aliases.is_watching:
+                aliases.note_call(node, given, written)
         self._known.follow(node, result)
         if self.is_on_a_side and type(result) in (int, float, bool) and _reads_a_size(node):
             # The side knows a count to be a constant, where dynamo expects a symbol.
             return symbols.as_symbolic(self._frame.shape_env, result)
         return result
+
+    def _note_writes(self, written: list[Tensor]) -> None:
+        if not written:
+            return
+        aliases = self.merging.aliases
+        self._recorder.side.written.update(map(memory_of, written))
+        self._known.forget(memories := set(map(aliases.memory, written)))
+        self._has_written_to_a_loop |= any(
+            aliases.memory(x) in memories for x in self._loops.made_apart
+        )
+        copies = self._recorder.side.copies.values()
+        for copy in (x for x in copies if aliases.memory(example_of(x.own)) in memories):
+            if (own := example_of(copy.own)).grad_fn is not copy.grad_fn and not copy.grad_fn:
+                self.merging.differences.note(own, [(self.paths.open[-1].site, Aspect.GRADIENT)])
 
     # Instructions
 
@@ -168,6 +200,7 @@ class Director:
         name = own.instruction.opname
         if not own.stack:
             return run()
+        self._look_at(looking.looks_of_an_instruction(own))
         if turn := self._loops.turn_of(own.stack[-1]):
             if not self._begin_turn(own, turn):
                 return True
@@ -257,37 +290,70 @@ class Director:
             own.stack[slot] = variables.constant(known)
 
     def _compare_identities(self, own: Activation) -> None:
-        if self.merging.aliases.is_watching:
-            a, b = (example_of(variables.node_of(each)) for each in own.stack[-2:])
-            if isinstance(a, Tensor) and isinstance(b, Tensor):
-                self.keep_aliases(self.merging.aliases.sites_between(a, b))
-
-    def keep_aliases(self, sites: Any) -> None:
-        if not sites:
+        aliases = self.merging.aliases
+        a, b = (example_of(variables.built_node_of(each)) for each in own.stack[-2:])
+        if not (fake.is_plain_example(a) and fake.is_plain_example(b)):
             return
-        if sites <= self._plan.without_aliases:
-            raise Refusal("a tensor that a branch chose is written to later", "clone() it.")
-        self._plan.without_aliases |= sites
+        self._keep_apart({(site, Aspect.IDENTITY) for site in aliases.sites_between(a, b)})
+        if aliases.original(a) is aliases.original(b):
+            own.stack[-2] = own.stack[-1]
+
+    # What a merge hides
+
+    def _look_at(self, looks: Iterable[looking.Look]) -> None:
+        if not (self.is_on_a_side or self.merging.aliases.is_watching):
+            return
+        for variable, aspects in looks:
+            value = example_of(variables.built_node_of(variable))
+            if not (aspects and fake.is_plain_example(value)):
+                continue
+            of_the_object = aspects - {Aspect.LAYOUT, Aspect.GRADIENT}
+            is_a_stand_in = self.merging.aliases.original(value) is not value
+            if (of_the_object and is_a_stand_in) or (
+                Aspect.ORIGIN in aspects and self.merging.aliases.is_in_a_copy(value)
+            ):
+                self.interpreter.activation.arrive()
+                reason = "one side of a branch asks which tensor this is, or how it was made"
+                raise Refusal(reason, "Ask that before the branch.")
+            self._keep_apart(self.merging.differences.of([value], *aspects))
+
+    def _keep_apart(self, differences: set[Difference]) -> None:
+        """Has the trace begin again, without the merges that hide these."""
+        if not differences:
+            return
+        if differences <= self._plan.kept_apart:
+            site, aspect = min(differences, key=str)
+            reason = f"the sides of this branch cannot be merged: they leave {aspect.value}"
+            advice = "clone() it." if aspect is Aspect.IDENTITY else USE_WHERE
+            raise Refusal(reason, advice, self.paths.stack_at(site))
+        self._plan.kept_apart |= differences
         self._frame.trace_again()
+
+    def screen_aliases(self, graph: Graph) -> None:
+        sites = self.merging.aliases.sites_to_blame(graph)
+        self._keep_apart({(site, Aspect.IDENTITY) for site in sites})
 
     def _return(self) -> None:
         own = self.interpreter.activation
         if own.caller is None:
             self._recorder.restore_replayed()
-            self.interpreter.heap(own.stack).replace_items(
-                self.interpreter.effects, self._as_result
-            )
-            own.stack[-1] = self._as_result(own.stack[-1])
+            self._screen_what_nodes_rely_on()
+            if sites := self.lasting.sites_of_lost_aliases():
+                reason = "this branch stores a tensor that has another name, and one is written"
+                stack = self.paths.stack_at(min(sites, key=str))
+                raise Refusal(reason, "Store a clone() on both sides, or copy_() into it.", stack)
+            as_result = self.lasting.as_result
+            self.interpreter.heap(own.stack).replace_items(self.interpreter.effects, as_result)
+            own.stack[-1] = as_result(own.stack[-1])
             if self.paths.merged or symbols.has_counts(self._frame.shape_env):
                 self.interpreter.skip_ddps_split()
         own.return_result()
 
-    def _as_result(self, variable: Variable) -> Variable:
-        node = variables.number_node_of(variable)
-        if node is None or not symbols.counts_in(example_of(node)):
-            return variable
-        self._entries.append(entry_at(node, "a number leaves the graph as a 0-dim tensor"))
-        return self.interpreter.variable_of(self._recorder.as_tensor(node))
+    def _screen_what_nodes_rely_on(self) -> None:
+        if self._has_written_to_a_loop and self._plan.loops_over_masks:
+            self._plan.loops_over_masks = False
+            self._frame.trace_again()
+        self._keep_apart(self.merging.differences.relied_on)
 
     # Calls
 
@@ -295,9 +361,14 @@ class Director:
         if issue := logs.issuer_of(function):
             self.logs.note(issue, args, kwargs, self._frame.current_stack(), self.is_on_a_side)
             return variables.constant(None)
-        if kwargs or self._is_refused(self._frame.current_site()):
+        self._look_at(looking.looks_of_a_call(function, args) if args else ())
+        if self._is_refused(self._frame.current_site()):
             return None
         plain = variables.function_of(function)
+        if plain in _NORMS and (args or "input" in kwargs):
+            self._branch_if_empty(args[0] if args else kwargs["input"])
+        if kwargs:
+            return None
         owner, name = variables.method_of(function) or (None, "")
         if owner is not None and variables.node_of(owner):
             plain, args = getattr(Tensor, name, None), [owner, *args]
@@ -347,6 +418,11 @@ class Director:
             if all(nodes) and len(shapes) == 1:
                 return result(emit(_are_equal if plain.__name__ == "equal" else _are_close, *nodes))
         return None
+
+    def _branch_if_empty(self, tensor: Variable) -> None:
+        node = variables.node_of(tensor)
+        if node and symbols.counts_in(example_of(node).shape):
+            self.paths.decide(self._recorder.emit(_is_empty, node))
 
     def _branch_at_squeeze(self, tensor: Variable, *dims: Variable) -> None:
         """Its result has another rank if a count is 1."""

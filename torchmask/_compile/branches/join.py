@@ -13,11 +13,14 @@ from torchmask._compat.frames import Site
 from torchmask._compat.heap import Different
 from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.variables import Variable
-from torchmask._compat.writes import memory_of
+from torchmask._compat.writes import memory_of, version_of
+from torchmask._compile import effects
 from torchmask._compile.branches import ops
 from torchmask._compile.branches.aliases import Aliases
+from torchmask._compile.branches.differences import Differences, aspects_that_differ
+from torchmask._compile.branches.observable import Aspect
 from torchmask._compile.branches.refusals import Plan
-from torchmask._compile.branches.sides import Copy, Recorder, Side, dtype_of, metadata_of
+from torchmask._compile.branches.sides import Copy, Recorder, Side, dtype_of
 from torchmask._compile.graph import side_of
 from torchmask._compile.notes import USE_WHERE, Place, Refusal
 
@@ -36,7 +39,7 @@ def screen(side: Side, place: Place) -> None:
         has_flag_changed = (own.grad_fn is None) == own.requires_grad or (
             copy.grad_fn and not own.grad_fn
         )
-        if metadata_of(own) != copy.metadata or has_flag_changed:
+        if effects.placement_of(own) != copy.placement or has_flag_changed:
             raise Refusal(
                 "one side changes the shape, memory or requires_grad of a tensor in place",
                 "Use the form without an underscore.",
@@ -52,11 +55,22 @@ def screen(side: Side, place: Place) -> None:
         raise Refusal("one side writes to a tensor inside an autograd.Function", USE_WHERE, place)
 
 
-def has_unknown_effect(node: Node, has_written: bool) -> bool:
+def has_unknown_effect(node: Node) -> bool:
     """A call that gives no result is there for its effect."""
     name = getattr(node.target, "__name__", str(node.target))
     is_known = node.target in modes.SWITCHES or any(x in name for x in _WITHOUT_A_RESULT)
-    return example_of(node) is None and not (is_known or has_written)
+    return example_of(node) is None and not (is_known or effects.has_been_seen_to_write(node))
+
+
+def _check_mergeable(values: list[Tensor]) -> None:
+    if not all(map(fake.is_plain_example, values)):
+        raise Different("one side gives a sparse tensor or a subclass")
+    first, last = values[0], values[-1]
+    for kind, of in (("dtype", lambda x: x.dtype), ("device", lambda x: x.device)):
+        if of(first) != of(last):
+            raise Different(f"the sides give tensors of {kind} {of(first)} and {of(last)}")
+    if first.dim() != last.dim():
+        raise Different(f"the sides give tensors of {first.dim()} and {last.dim()} dimensions")
 
 
 class Join:
@@ -65,6 +79,7 @@ class Join:
         interpreter: Interpreter,
         recorder: Recorder,
         aliases: Aliases,
+        differences: Differences,
         plan: Plan,
         site: Site,
         sides: list[Side],
@@ -73,7 +88,8 @@ class Join:
         self._interpreter, self._recorder, self._aliases = interpreter, recorder, aliases
         self._site, self._sides, self._shape_env = site, sides, recorder.shape_env
         self._outer: Any = sides[0].parent
-        self._may_alias = is_the_end or site not in plan.without_aliases
+        self._differences = differences
+        self._kept_apart = {x for own, x in plan.kept_apart if own == site and not is_the_end}
         self._may_choose_numbers = site not in plan.without_numbers
         self._merged: dict[Any, Any] = {}
         self._sources: set[int] = set()
@@ -86,20 +102,12 @@ class Join:
         sides = [side for _, side in given]
         kinds = {_KINDS.get(type(x), type(x)) for x in map(example_of, values)}
         if all(isinstance(example_of(each), Tensor) for each in values):
-            if (
-                is_stored
-                and values[0] is not values[-1]
-                and any(map(variables.is_parameter, (a, b)))
-            ):
+            has_a_parameter = any(map(variables.is_parameter, (a, b)))
+            if is_stored and has_a_parameter and values[0] is not values[-1]:
                 raise Different("one side stores a parameter")
-            merged = self._tensors(values, sides)
+            merged = self._tensors(values, sides, has_a_parameter)
         elif len(kinds) == 1 and kinds <= {int, float, bool}:
             merged = self._numbers(values, sides, is_stored)
-        elif is_stored and _is_a_stored_count(values):
-            tensors = [
-                self._as_tensor(x, side, values) for x, side in zip(values, sides, strict=True)
-            ]
-            merged = self._choose(tensors, sides)
         else:
             return None
         same = (x for (x, _), value in zip(given, values, strict=True) if value is merged)
@@ -128,7 +136,7 @@ class Join:
         found = (x for x in side.copies.values() if example_of(x.own) is example_of(node))
         return next((each.outer for each in found), None)
 
-    def _tensors(self, nodes: list[Node], sides: list[Side]) -> Node:
+    def _tensors(self, nodes: list[Node], sides: list[Side], has_a_parameter: bool) -> Node:
         if nodes[0] is nodes[-1] and self._is_outer(nodes[0]):
             return nodes[0]
         own = [self._recorder.own(side, x) for x, side in zip(nodes, sides, strict=True)]
@@ -138,27 +146,35 @@ class Join:
         values = [example_of(each) for each in own]
         key = tuple(map(id, values))
         if key not in self._merged:
-            self._check_mergeable(values, sides)
+            _check_mergeable(values)
+            aspects = self._hidden_by_a_merge(values, sides, has_a_parameter)
             merged = self._merged[key] = self._choose(self._with_one_shape(own, sides), sides)
             if merged not in self._recorder.replayed:
-                self._aliases.note_merge(merged, values, self._site)
+                self._note_merge(merged, values, aspects)
         return self._merged[key]
 
-    def _check_mergeable(self, values: list[Tensor], sides: list[Side]) -> None:
-        if not all(map(fake.is_plain_example, values)):
-            raise Different("one side gives a sparse tensor or a subclass")
-        first, last = values[0], values[-1]
-        for kind, of in (("dtype", lambda x: x.dtype), ("device", lambda x: x.device)):
-            if of(first) != of(last):
-                raise Different(f"the sides give tensors of {kind} {of(first)} and {of(last)}")
-        if first.dim() != last.dim():
-            raise Different(f"the sides give tensors of {first.dim()} and {last.dim()} dimensions")
+    def _hidden_by_a_merge(
+        self, values: list[Tensor], sides: list[Side], has_a_parameter: bool
+    ) -> set[Aspect]:
         memories = set(map(memory_of, values))
         copied = {memory_of(example_of(x.own)) for side in sides for x in side.copies.values()}
         is_shared = memories & (copied | self._sources) or any(map(self._aliases.is_merged, values))
-        if is_shared and not self._may_alias:
-            raise Different("one side gives a tensor that is written later, under another name")
         self._sources |= memories
+        found = {Aspect.ORIGIN, *aspects_that_differ(values)}
+        found |= {Aspect.IDENTITY} if is_shared else set()
+        return self._unless_kept_apart(found | {Aspect.TYPE} if has_a_parameter else found)
+
+    def _unless_kept_apart(self, aspects: set[Aspect]) -> set[Aspect]:
+        for each in (x for x in Aspect if x in aspects & self._kept_apart):
+            raise Different(f"the sides give {each.value}")
+        return aspects
+
+    def _note_merge(self, node: Node, sources: list[Tensor], aspects: set[Aspect]) -> None:
+        merged = example_of(node)
+        aspects = aspects | self._unless_kept_apart(aspects_that_differ([merged, *sources]))
+        inherited = self._differences.of(sources, *Aspect)
+        self._aliases.note_merge(node, sources, self._site)
+        self._differences.note(merged, inherited | {(self._site, each) for each in aspects})
 
     def _with_one_shape(self, nodes: list[Node], sides: list[Side]) -> list[Node]:
         shapes = [example_of(each).shape for each in nodes]
@@ -189,14 +205,6 @@ class Join:
         nodes = [each for each in (*values, self._sides[0].taken) if isinstance(each, Node)]
         devices = [self._recorder.device_of(each) for each in nodes]
         return next((each for each in devices if each.type != "cpu"), devices[0])
-
-    def _as_tensor(self, value: Any, side: Side, peers: list[Any]) -> Node:
-        own = self._recorder.own(side, value) if isinstance(value, Node) else value
-        if isinstance(example_of(own), Tensor):
-            return own
-        with self._recorder.working_for(side):
-            dtype = dtype_of(example_of(own))
-            return self._recorder.emit(ops.as_tensor, own, self._device_of(peers), dtype)
 
     def _numbers(self, values: list[Any], sides: list[Side], is_stored: bool) -> Any:
         numbers = [example_of(each) for each in values]
@@ -285,21 +293,11 @@ class Join:
                     with recorder.working_for(side):
                         order = symbols.order_of_dims(outer)
                         source = recorder.emit(ops.resize_outward, source, sizes, order)
-                what_autograd_saw = own.grad_fn is not copy.grad_fn, fake.version_of(own) > 0
+                what_autograd_saw = own.grad_fn is not copy.grad_fn, version_of(own) > 0
                 with recorder.working_for(self._outer):
                     recorder.emit(
                         ops.write_back, target, side.taken, source, side.number, *what_autograd_saw
                     )
-
-
-def _is_a_stored_count(values: list[Any]) -> bool:
-    """An earlier call has left a 0-dim tensor where one side now stores a count."""
-    examples = [example_of(each) for each in values]
-    tensors = [x for x in examples if isinstance(x, Tensor) and x.dim() == 0]
-    counts = [
-        x for x in examples if isinstance(x, symbols.SYMBOLIC) and symbols.original_counts_in(x)
-    ]
-    return len(tensors) == len(counts) == 1 and tensors[0].dtype == dtype_of(counts[0])
 
 
 def _shown(shape: torch.Size) -> str:

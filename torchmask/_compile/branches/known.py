@@ -8,8 +8,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torchmask._compat import fake
-from torchmask._compat.dynamo import example_of
+from torchmask._compat.writes import Memory
 from torchmask._compile.branches import ops
+from torchmask._compile.branches.aliases import Aliases
 from torchmask._compile.graph import name_of
 
 _OPERATORS = [
@@ -21,22 +22,23 @@ _COPIES = (ops.enter, ops.new_number)
 
 
 class Known:
-    def __init__(self) -> None:
-        self._values: dict[Node, tuple[Any, int | None]] = {}  # on the CPU, with its fake's version
+    def __init__(self, aliases: Aliases) -> None:
+        self._aliases = aliases
+        self._values: dict[Node, Any] = {}  # on the CPU
+        self._memories: dict[Node, Memory] = {}
 
     def note(self, node: Node, value: Any, example: Any) -> None:
-        self._values[node] = (
-            value,
-            fake.version_of(example) if isinstance(example, Tensor) else None,
-        )
+        self._values[node] = value
+        if isinstance(example, Tensor):
+            self._memories[node] = self._aliases.memory(example)
 
-    def _value(self, node: Node) -> Any:
-        value, version = self._values.get(node, (None, None))
-        return value if version is None or version == fake.version_of(example_of(node)) else None
+    def forget(self, written: set[Memory]) -> None:
+        for node in (each for each, memory in self._memories.items() if memory in written):
+            self._values.pop(node, None)
 
     def number(self, node: Node | None) -> Any:
         """The value of a number or of a tensor of one element, or None."""
-        value = self._value(node) if node else None
+        value = self._values.get(node) if node else None
         with fake.real_tensors():
             if isinstance(value, Tensor):
                 return value.item() if value.numel() == 1 else None
@@ -44,12 +46,14 @@ class Known:
 
     def follow(self, node: Node, example: Any) -> None:
         operands = node.all_input_nodes
-        if not (self._values and operands) or any(self._value(x) is None for x in operands):
+        if not (self._values and operands) or any(x not in self._values for x in operands):
             return
-        args, options = map_arg((node.args, node.kwargs), self._value)
+        args, options = map_arg((node.args, node.kwargs), self._values.__getitem__)
         with fake.real_tensors():
             if node.target in _COPIES:
-                self.note(node, args[0], example)
+                self._values[node] = args[0]
+                if operands[0] in self._memories:
+                    self._memories[node] = self._memories[operands[0]]
             elif node.target in _OPERATORS:
                 self.note(node, node.target(*args), example)  # type: ignore[operator]
             elif (name := name_of(node)) in _METHODS:

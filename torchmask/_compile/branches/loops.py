@@ -19,9 +19,10 @@ from torchmask._compat.dynamo import example_of
 from torchmask._compat.frames import Frame
 from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.variables import Placeholder, Variable
+from torchmask._compile import effects
 from torchmask._compile.branches import ops
 from torchmask._compile.branches.known import Known
-from torchmask._compile.branches.refusals import MOST_TURNS, Place
+from torchmask._compile.branches.refusals import MOST_TURNS, Place, Plan
 from torchmask._compile.branches.sides import Recorder
 from torchmask._compile.graph import name_of
 from torchmask._compile.notes import Refusal
@@ -49,7 +50,7 @@ def _filled(shape: tuple[int, ...], index: int, dtype: torch.dtype, device: torc
 def _mask_behind(node: Node) -> Tensor | None:
     """The vector of which `node` has the indices that are set, in order, and nothing else."""
     if isinstance(value := example_of(node), Tensor) and (
-        fake.version_of(value) or value.dtype != torch.int64
+        value.dtype != torch.int64 or effects.is_written(node.graph.nodes, [value])
     ):
         return None
     name, source = name_of(node), node.args[0] if node.args else None
@@ -64,11 +65,12 @@ def _mask_behind(node: Node) -> Tensor | None:
 
 class Loops:
     def __init__(
-        self, frame: Frame, interpreter: Interpreter, recorder: Recorder, known: Known
+        self, frame: Frame, interpreter: Interpreter, recorder: Recorder, known: Known, plan: Plan
     ) -> None:
-        self._frame = frame
+        self._frame, self._plan = frame, plan
         self._interpreter, self._recorder, self._known = interpreter, recorder, known
         self._turns: dict[Variable, Turn] = {}
+        self.made_apart: list[Tensor] = []  # indices and their items, which should be views of them
 
     def turn_of(self, variable: Variable) -> Turn | None:
         return self._turns[variable] if variables.is_a(variable, Placeholder) else None
@@ -87,16 +89,19 @@ class Loops:
 
     def over_a_selection(self, variable: Variable, as_numbers: bool = False) -> Variable:
         node: Any = variables.node_of(variable)
-        value, mask = example_of(node), _mask_behind(node)
+        value, mask = example_of(node), _mask_behind(node) if self._plan.loops_over_masks else None
         is_by_index = mask is not None and all(symbols.expression(x) == 1 for x in value.shape[1:])
         if mask is None or not is_by_index or symbols.counts_in(mask):
             return self.over([variable], lambda own, _, row: own.tolist(row) if as_numbers else row)
+
+        self.made_apart += [] if as_numbers else [value]
 
         def item(index: int) -> Variable:
             shape = (1,) * (value.dim() - 1)
             if as_numbers and not shape:
                 return variables.constant(index)
             filled = self._recorder.emit(_filled, shape, index, value.dtype, value.device)
+            self.made_apart.append(example_of(filled))
             with fake.real_tensors():
                 self._known.note(filled, torch.full(shape, index), example_of(filled))
             found = self._interpreter.variable_of(filled)
@@ -182,8 +187,9 @@ def _most_counted_by(node: Node) -> int | None:
     name, operands = name_of(node), [example_of(each) for each in node.all_input_nodes]
     tensors = [each for each in operands if isinstance(each, Tensor)]
     masks = [each for each in tensors if each.dtype == torch.bool]
-    if isinstance(own := example_of(node), Tensor) and own.dim() == 0 and fake.version_of(own):
-        return None  # a count that was written in place
+    own = example_of(node)
+    if isinstance(own, Tensor) and own.dim() == 0 and effects.is_written(node.graph.nodes, [own]):
+        return None
     if name in _COUNT_ELEMENTS and tensors:
         shapes = [each.shape for each in tensors]
     elif masks and (name == "sum" or node.target is operator.getitem):

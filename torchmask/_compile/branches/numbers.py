@@ -48,7 +48,7 @@ def data_in(variable: Variable) -> Node | None:
 
 
 def _number_in(variable: Variable) -> Any:
-    return example_of(variables.number_node_of(variables.unwrapped(variable)))
+    return example_of(variables.number_node_of(variable))
 
 
 def _may_be_nan(variable: Variable) -> bool:

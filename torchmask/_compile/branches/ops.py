@@ -1,6 +1,6 @@
 """What a branch adds to dynamo's graph. The next stage of the compiler traces through it.
 
-The three operators mark the borders of a side, and are gone before code is generated.
+The operators are marks, such as the borders of a side, and are gone before code is generated.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ def _define(name: str, arguments: str, traced: Any, backward: Any, note: Any) ->
         f"{NAMESPACE}::{name}", _copy, mutates_args=(), schema=f"({arguments}) -> Tensor"
     )
     op.register_fake(traced)
-    op.register_autograd(backward, setup_context=note)
+    if backward:
+        op.register_autograd(backward, setup_context=note)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
@@ -81,6 +82,12 @@ RESIZE: Any = _define(
 )
 
 
+# A gradient that exists only where one of the others does, though it may not be made from them.
+TIE: Any = _define(
+    "tie", "Tensor x, Tensor[] others", lambda x, others: fake.placed_like(x), None, None
+)
+
+
 def as_tensor(number: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     if isinstance(number, torch.SymBool):
         number = torch.sym_ite(number, 1, 0)
@@ -92,13 +99,22 @@ def new_number(number: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return as_tensor(number, device, dtype).item()
 
 
+def read_number(stored: Tensor) -> Any:
+    """Without the copy, dynamo would guard on the value of an input."""
+    return stored.clone().item()
+
+
 def read_size(size: Tensor) -> Any:
     return size.clamp(min=0).item()
 
 
 def _has_truth(condition: Tensor, truth: bool) -> Tensor:
-    condition = condition.reshape(())
-    return condition != 0 if truth else condition == 0
+    """Never a constant, of which tracing would make the check at once."""
+    condition, zero = (
+        condition.reshape(()),
+        torch.zeros((), dtype=condition.dtype, device=condition.device),
+    )
+    return condition != zero if truth else condition == zero
 
 
 def require(condition: Tensor, truth: bool, message: str) -> None:

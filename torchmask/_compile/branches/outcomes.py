@@ -15,6 +15,7 @@ from torchmask._compat.heap import Different, Heap, Merger
 from torchmask._compat.interpreter import Checkpoint, Interpreter
 from torchmask._compile.branches import join, ops
 from torchmask._compile.branches.aliases import Aliases
+from torchmask._compile.branches.differences import Differences
 from torchmask._compile.branches.refusals import Place, Plan, Unmergeable
 from torchmask._compile.branches.sides import Recorder, Side
 from torchmask._compile.notes import USE_A_BACKEND, USE_WHERE, Refusal
@@ -45,8 +46,8 @@ class Merging:
         self._interpreter, self._recorder, self._plan = interpreter, recorder, plan
         self._pads = pads
         self.aliases = Aliases()
+        self.differences = Differences(self.aliases)
         self.with_numbers: set[Site] = set()  # where a choice between constants became a number
-        self.writers: set[Node] = set()
         recorder.on_copy = self.aliases.note_copy
 
     def screen_branch(self, own: Activation) -> None:
@@ -61,7 +62,7 @@ class Merging:
     def outcome(self, side: Side, flags: Flags, stack: list[FrameSummary]) -> Outcome:
         join.screen(side, stack)
         for node in side.calls:
-            if join.has_unknown_effect(node, node in self.writers):
+            if join.has_unknown_effect(node):
                 name = getattr(node.target, "__name__", node.target)
                 reason = f"{name} has an effect, and would run on a side that is not taken"
                 raise Refusal(reason, "Move it out of the branch.", node)
@@ -85,9 +86,8 @@ class Merging:
             raise Unmergeable("the sides end in different blocks")
         is_the_end = places == {RETURN} and own.caller is None
         sides = [first.side, second.side]
-        joiner = join.Join(
-            interpreter, self._recorder, self.aliases, self._plan, site, sides, is_the_end
-        )
+        records = self._recorder, self.aliases, self.differences, self._plan
+        joiner = join.Join(interpreter, *records, site, sides, is_the_end)
         self._recorder.side = first.side.parent  # type: ignore[assignment]
         with _blaming(is_final=True):
             heaps = first.heap, second.heap

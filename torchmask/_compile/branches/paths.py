@@ -101,6 +101,9 @@ class Paths:
     def _tape(self) -> Tape:
         return self._recorder.tapes[self._interpreter.graph]
 
+    def stack_at(self, site: Site) -> list[FrameSummary] | None:
+        return next((x.stack for x in (*self.merged.values(), *self.open) if x.site == site), None)
+
     # Stepping
 
     def step(self, execute: Callable[[], bool], finish: Callable[[], None]) -> bool:

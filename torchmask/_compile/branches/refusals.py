@@ -41,7 +41,8 @@ class Plan:
 
     starts: set[tuple[Any, int]] = field(default_factory=set)  # instructions to save the state at
     extents: dict[Any, Any] = field(default_factory=dict)  # of each branch that was widened
-    without_aliases: set[Site] = field(default_factory=set)
+    kept_apart: set[tuple[Site, Any]] = field(default_factory=set)  # each with an Aspect
     without_numbers: set[Site] = field(default_factory=set)
     branches_at_squeeze: bool = True  # otherwise a count of 1 fails an assert there
+    loops_over_masks: bool = True  # otherwise over the rows of their nonzero()
     fixes_bincounts: bool = False

@@ -21,6 +21,7 @@ from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.writes import Memory, memory_of
 from torchmask._compile.branches import ops
 from torchmask._compile.branches.tape import Tape
+from torchmask._compile.effects import placement_of
 from torchmask._compile.graph import side_of, tag_with_side
 from torchmask._compile.notes import USE_WHERE, Refusal
 
@@ -29,7 +30,7 @@ from torchmask._compile.notes import USE_WHERE, Refusal
 class Copy:
     outer: Node
     own: Node
-    metadata: Any  # of `own`, when it was made
+    placement: Any  # of `own`, when it was made
     grad_fn: Any
 
 
@@ -57,11 +58,6 @@ class Side:
         while side:
             yield side
             side = side.parent
-
-
-def metadata_of(tensor: Tensor) -> Any:
-    sizes = map(symbols.original_expression, (*tensor.shape, *tensor.stride()))
-    return memory_of(tensor), tuple(sizes)
 
 
 def dtype_of(number: Any) -> torch.dtype:
@@ -129,8 +125,17 @@ class Recorder:
         finally:
             self.side, self._is_literal, self._extras, self._graph = before
 
-    def _making_for(self, side: Side) -> contextlib.AbstractContextManager[None]:
-        return self.working_for(side, side.extras, side.graph)
+    def _making_for(self, side: Side, *operands: Node) -> contextlib.AbstractContextManager[None]:
+        """In the side's graph, unless an operand is made inside a checkpoint there."""
+        graphs = {side.graph, *(each.graph for each in operands)}
+        around = self._interpreter.enclosing_graphs(self._interpreter.graph)
+        return self.working_for(
+            side, side.extras, next((x for x in around if x in graphs), side.graph)
+        )
+
+    def _has_count(self, side: Side, formula: Any) -> bool:
+        around = self._interpreter.enclosing_graphs(self._interpreter.graph)
+        return formula in side.counts and side.counts[formula].graph in around
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -187,7 +192,7 @@ class Recorder:
         with self._making_for(side):
             own = self.emit(ops.enter, source, side.number, *layout)
         self.on_copy(example_of(own), outer)
-        return Copy(source, own, metadata_of(example_of(own)), example_of(own).grad_fn)
+        return Copy(source, own, placement_of(example_of(own)), example_of(own).grad_fn)
 
     # Counts
 
@@ -197,17 +202,17 @@ class Recorder:
 
     def formula(self, side: Side, formula: Any) -> Node:
         """A node of `side` for a formula in symbols that it can see."""
-        if formula not in side.counts:
+        if not self._has_count(side, formula):
             used = sorted(formula.free_symbols, key=str)
             operands = [self._symbol(side, each) for each in used]
             if formula.is_Symbol:
                 return operands[0]
-            with self._making_for(side):
+            with self._making_for(side, *operands):
                 side.counts[formula] = self.emit(symbols.function_of(formula, used), *operands)
         return side.counts[formula]
 
     def _symbol(self, side: Side, symbol: Any) -> Node:
-        if symbol not in side.counts:
+        if not self._has_count(side, symbol):
             outer = list(side.and_outer())[1:]
             nearest = next((each for each in outer if each.knows_of(symbol)), None)
             known = nearest and self._symbol(nearest, symbol)
@@ -221,7 +226,7 @@ class Recorder:
     def _read_symbol(self, side: Side, symbol: Any) -> None:
         holder, dim = self.holder_of(side, symbol)
         is_outer = side_of(holder) != side.number and symbols.counts_in(symbol)
-        with self._making_for(side):
+        with self._making_for(side, holder):
             node = holder if dim is None else self.emit(torch.ops.aten.sym_size.int, holder, dim)
             if is_outer or isinstance(example_of(node), torch.SymBool):
                 dtype = torch.int64 if symbol.is_integer else torch.float64

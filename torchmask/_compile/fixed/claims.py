@@ -1,7 +1,7 @@
 """Gathers what tracing and the rules took for granted, and puts the unproved into words."""
 
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +18,42 @@ from torchmask._compile.graph import site_of
 from torchmask._compile.notes import entry_at
 
 
-def open_claims(cx: Context, shape_env: Any, nodes: list[Node], sides: Sides) -> Iterator[Claim]:
-    """Each is tested only when it is asked for, so an assert on an earlier one may prove it."""
-    counts, claims = cx.counts, list(cx.claims)
+def _claims_of_tracing(
+    cx: Context, facts: Iterable[Any], shape_env: Any, nodes: list[Node], sides: Sides
+) -> Iterator[Claim]:
+    counts = cx.counts
     of_dynamo = {symbols.current(shape_env, each) for each in cx.options.assumed_by_dynamo}
-    assumed = {symbols.current(shape_env, each) for each in symbols.assumptions(shape_env)}
-    for traced in assumed | of_dynamo:
+    for traced in {symbols.current(shape_env, each) for each in facts}:
         own = symbols.counts_in(traced)
         if own and own <= set(counts.meanings):  # otherwise it is about code that is not padded
             fact = counts.translate(traced)
             node = counts.last_origin(fact) or next(x for x in nodes if own & counts_at(x))
             side = sides.innermost(cx.sides_of_counts[each] for each in own)
-            claims.append(Claim(fact, node, side, assumed_by_torch=traced not in of_dynamo))
-    for claim in sorted(set(claims), key=lambda each: (each.node, each.side, str(each.fact))):
-        cx.checks.sides = sides.chain(claim.side)
-        if not cx.checks.proves(claim.fact, assumed_by_torch=claim.assumed_by_torch):
-            yield claim
+            yield Claim(fact, node, side, assumed_by_torch=traced not in of_dynamo)
+
+
+def open_claims(cx: Context, shape_env: Any, nodes: list[Node], sides: Sides) -> Iterator[Claim]:
+    """Each is tested only when it is asked for, so an assert on an earlier one may prove it. Only
+    equalities come before the guesses, since any other may just follow from one."""
+
+    def claims(facts: Iterable[Any]) -> list[Claim]:
+        return list(_claims_of_tracing(cx, facts, shape_env, nodes, sides))
+
+    assumed = {
+        *cx.claims,
+        *claims([*symbols.assumptions(shape_env), *cx.options.assumed_by_dynamo]),
+    }
+    equalities = {each for each in assumed if isinstance(each.fact, sympy.Eq)}
+    guessed = [
+        each._replace(guessed_for=asker)
+        for fact, asker in cx.options.guesses.items()
+        for each in claims([fact])
+    ]
+    for group in (equalities, set(guessed), assumed - equalities):
+        for claim in sorted(group, key=lambda each: (each.node, each.side, str(each.fact))):
+            cx.checks.sides = sides.chain(claim.side)
+            if not cx.checks.proves(claim.fact, assumed_by_torch=claim.assumed_by_torch):
+                yield claim
 
 
 def users_message(fact: Any, cx: Context, shape_env: Any) -> str | None:

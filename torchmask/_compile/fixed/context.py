@@ -51,6 +51,7 @@ class Options:
     generates_code: bool
     exports: bool
     messages: list[tuple[Any, set[Any], str]]  # of the user's checks: the fact, and its sites
+    guesses: dict[Any, str]  # each with the function that asked. Tracing backward adds to them.
 
 
 class Claim(NamedTuple):
@@ -60,6 +61,7 @@ class Claim(NamedTuple):
     node: Node
     side: int  # of a branch. The fact need hold only if that is taken.
     assumed_by_torch: bool = False  # in autograd or a decomposition, after the user's code had run
+    guessed_for: str | None = None  # the function, if eager code may take another way there
 
 
 def is_dynamic(size: Any) -> bool:
@@ -255,9 +257,13 @@ class Context:
 
     def moved(self, x: Padded, dim: int, target: Layout) -> Padded:
         """`x` with its elements in the slots of `target`, which claims that the lengths agree."""
+        self.claim_equal(self.layout_at(x, dim).length, target.length)
+        return self.by_position(x, dim, target)
+
+    def by_position(self, x: Padded, dim: int, target: Layout) -> Padded:
+        """As `moved`, for any lengths. Where `x` has no element, a valid slot may hold anything."""
         own = self.layout_at(x, dim)
         if own is not target:
-            self.claim_equal(own.length, target.length)
             same_slots = symbols.expression(own.slots) == symbols.expression(target.slots)
             if not (own.is_packed and target.is_packed and same_slots):
                 slots = self.once(("move", own, target), lambda: own.slots_of(target.positions))

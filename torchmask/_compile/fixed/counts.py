@@ -32,13 +32,29 @@ def _as_float(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) else torch.sym_float(value)
 
 
+def exact_quotient(a: Any, b: Any) -> Any:
+    """In float64. On a GPU, ATen and inductor would multiply by the reciprocal of a constant, so
+    the divisor is made to depend on the dividend."""
+    a, b = _as_float(a), _as_float(b)
+    if isinstance(a, Tensor) and not a.is_cpu:
+        b = torch.where(a.isnan(), a, b)
+    elif isinstance(b, Tensor) and not isinstance(a, Tensor):  # which would be a times 1 / b
+        a = torch.full_like(b, a)
+    return a / b
+
+
+def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Python's own division by zero has its check, and that of a decomposition is never read."""
+    return lambda a, b: divide(a, torch.where(b == 0, 1, b) if isinstance(b, Tensor) else b)
+
+
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], operator.pow),
-    **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
-    **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], lambda a, b: _as_float(a) / _as_float(b)),
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], _dividing(operator.floordiv)),
+    **dict.fromkeys(["Mod", "PythonMod"], _dividing(operator.mod)),
+    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], exact_quotient),
     "Max": _extreme(torch.maximum, "min", torch.sym_max),
     "Min": _extreme(torch.minimum, "max", torch.sym_min),
     "Equality": operator.eq,

@@ -25,6 +25,7 @@ from torchmask._compile.graph import side_of, tag_with_side
 from torchmask._compile.notes import ASSUMED, USE_PACK, USE_STATIC, Entry, Refusal, entry_at
 
 _NUMBERS = (*symbols.SYMBOLIC, int, float)
+_CHECK_THE_COUNT = "Put it under an `if` on the length, or assert that before it."
 
 
 def apply_rule(cx: Context, args: Any, options: Any) -> Any:
@@ -138,18 +139,30 @@ class Walk:
         return isinstance(value, Padded) and not any(value.layouts)
 
     def _settle_claims(self) -> None:
-        """One that is not proved fails its group, or with static=True becomes an assert."""
+        """One that is not proved fails its group, or with static=True becomes an assert, unless it
+        is a guess."""
         cx, shape_env = self._cx, self._tracer.shape_env
-        for fact, node, side, _ in open_claims(cx, shape_env, list(self._group_of), self._sides):
+        for claim in open_claims(cx, shape_env, list(self._group_of), self._sides):
+            fact, node, side = claim[:3]
             if self._has_failed(node):
                 continue
             wording = in_words(fact, cx.counts)
+            if claim.guessed_for is not None:
+                self._fail_for_a_guess(node, claim.guessed_for, wording)
+                continue
             if not cx.options.static:
                 self.fail(node, f"to be padded, {wording}", USE_STATIC)
                 continue
             origin = cx.counts.last_origin(fact) or node  # early, so that forward has the assert
             with self._tracing_for(origin, before=origin.next, side=side):
                 cx.checks.require(fact, users_message(fact, cx, shape_env) or wording + ASSUMED)
+
+    def _fail_for_a_guess(self, node: Node, asker: str, wording: str) -> None:
+        calls = (x for x in self._group_of[node].nodes if joint.called_as(x) == asker)
+        reason = f"torch takes another way in {asker} for few elements, so {wording}"
+        self.fail(
+            next(calls, node), reason, _CHECK_THE_COUNT if self._cx.options.static else USE_PACK
+        )
 
     def commit(self) -> None:
         old = [node for node in self._original if node in self._group_of and node.op != "output"]

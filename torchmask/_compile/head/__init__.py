@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
 from torchmask._compile.graph import rows_within, site_of, tag_with_site
-from torchmask._compile.head.guards import gate_gradients, guard_product, inherited, shape_of_rows
+from torchmask._compile.head.guards import gate_gradients, guard_product, inherit, shape_of_rows
 from torchmask._compile.head.operands import Given, Hoisting, after
 from torchmask._compile.head.plan import Obstacle, Plan
 from torchmask._compile.head.readers import Readers
@@ -42,6 +42,7 @@ class Heads:
     head_capacity: Capacity
     rewritten: list[Entry] = field(default_factory=list)
     hints: list[Entry] = field(default_factory=list)
+    host_reads: list[Entry] = field(default_factory=list)
 
     def rewrite(self, module: GraphModule) -> None:
         """The logits stay behind unread, and the next stage drops them."""
@@ -71,6 +72,9 @@ class Heads:
             self.rewritten.append(
                 entry_at(plan.results[0], "the head skips the rows that are not read")
             )
+            if capacity is None:
+                reason = "the head counts its rows on the host"
+                self.host_reads.append(entry_at(product, reason, _PASS_A_CAPACITY))
 
     def _explain(self, obstacle: Obstacle, cone: Cone, layer: Layer, hoisting: Hoisting) -> None:
         place = cone.product if obstacle.node.op == "output" else obstacle.node
@@ -124,7 +128,7 @@ def _replace(plan: Plan, readers: Readers, hoisting: Hoisting, capacity: Capacit
     hoisting.hoist(nodes)
     with graph.inserting_before(cone.product):
         head = graph.call_function(skip_unread_rows, tuple(nodes))
-    head.meta = inherited(cone.product)
+    inherit(head, like=cone.product)
     for index, node in enumerate(plan.results):
         _hand_over(cone, node, head, index)
     for node, move in cone.moves.items():

@@ -9,13 +9,15 @@ from torch.fx import Node
 
 from torchmask._compat import dynamo
 from torchmask._compat.dynamo import example_of
+from torchmask._compile import effects
 from torchmask._compile.head.rows import Cone
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack")
 
 
-def inherited(node: Node) -> dict[str, Any]:
-    return {key: each for key, each in node.meta.items() if key in _INHERITED}
+def inherit(made: Node, like: Node) -> None:
+    made.meta = {key: each for key, each in like.meta.items() if key in _INHERITED}
+    effects.declare_pure(made, like)
 
 
 def _call_before(node: Node, example: Tensor, function: Any, *args: Any) -> Node:
@@ -23,7 +25,7 @@ def _call_before(node: Node, example: Tensor, function: Any, *args: Any) -> Node
     with node.graph.inserting_before(node):
         is_method = isinstance(function, str)
         made = (node.graph.call_method if is_method else node.graph.call_function)(function, args)
-    made.meta = inherited(node)
+    inherit(made, like=node)
     dynamo.set_example(made, example)
     return made
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat import modes, symbols
+from torchmask._compat import symbols
 from torchmask._compat.dynamo import example_of
-from torchmask._compile.graph import counts_of, is_foreign, may_write, side_of, unchanged_between
+from torchmask._compile import effects
+from torchmask._compile.graph import counts_of, is_foreign, side_of, unchanged_between
 from torchmask._compile.head import table
 from torchmask._compile.head.rows import Cone, Move
 from torchmask._compile.head.table import Effect
 
 _MOST_MOVED = 100  # more would be a model of its own
-_RANDOM = re.compile("rand|bernoulli|multinomial|dropout|normal|poisson|gumbel|empty")
 
 
 class Given:
@@ -122,7 +121,7 @@ class Hoisting:
         """Whether `node` can have, at the product, the value that `reader` sees."""
         product = self._cone.product
         is_there = node < product or self._may_move(node)
-        return is_there and unchanged_between(product, reader, [node], is_harmless)
+        return is_there and unchanged_between(product, reader, [node], in_any_mode=True)
 
     def _may_move(self, node: Node) -> bool:
         call, value = table.call_of(node), example_of(node)
@@ -131,11 +130,8 @@ class Hoisting:
         if is_foreign(node.target) or (call is None and inspect.isfunction(node.target)):
             return False
         self._tried += 1
-        if (
-            self._tried > _MOST_MOVED
-            or _RANDOM.search(str(node.target))
-            or (call.writes if call else may_write(node))
-        ):
+        has_effects = effects.effects_of(node).written or effects.draws_numbers(node)
+        if self._tried > _MOST_MOVED or has_effects:
             return False
         # Under another grad mode or autocast, it must come out the same.
         inputs = [x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor)]
@@ -153,8 +149,3 @@ class Hoisting:
             if node > product:
                 self.hoist(node.all_input_nodes)
                 product.prepend(node)
-
-
-def is_harmless(node: Node) -> bool:
-    call = table.call_of(node)
-    return not call.writes if call else not may_write(node) or node.target in modes.SWITCHES

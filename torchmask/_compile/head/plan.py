@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from torchmask._compat import dynamo, fake, symbols
+from torchmask._compat import fake, symbols
 from torchmask._compat.dynamo import example_of
+from torchmask._compile import effects
 from torchmask._compile.checks import check
 from torchmask._compile.graph import is_one, same_value, tensor_of, unchanged_between
 from torchmask._compile.head import table
@@ -22,7 +23,6 @@ from torchmask._compile.head.operands import (
     Recipe,
     before,
     by_row,
-    is_harmless,
     mapped,
     uniform,
 )
@@ -127,7 +127,7 @@ class Plan:
     def _may_be_written_unseen(self, result: Node) -> bool:
         """A write to a result outside the operator would not reach the work inside it."""
         value, others = example_of(result), [each for each in self.inner if each is not result]
-        return dynamo.was_written(value) and any(
+        return effects.is_written(result.graph.nodes, [value]) and any(
             result in self.cone.operands(x) or fake.share_storage(value, value_of(x))
             for x in others
             if not (isinstance(example_of(x), tuple) and x in result.all_input_nodes)
@@ -181,9 +181,8 @@ class Plan:
             )
         whole: Any = selected.args[0]
         self._require(whole, reader)
-        if not unchanged_between(
-            selected, reader, [selected, *selected.all_input_nodes], is_harmless
-        ):
+        watched = [selected, *selected.all_input_nodes]
+        if not unchanged_between(selected, reader, watched, in_any_mode=True):
             raise Obstacle(reader, f"an operand of {table.shown(reader)} is written")
         if not symbols.holds_from_now_on(math.prod(example_of(selected).shape[1:]) == width):
             raise needs_all_rows(reader)

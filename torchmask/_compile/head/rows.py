@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from torchmask._compat import fake, joint, symbols
 from torchmask._compat.dynamo import example_of
+from torchmask._compile import effects
 from torchmask._compile.graph import arguments_of, is_one, name_of, side_of, tensor_of
 from torchmask._compile.head import table
 from torchmask._compile.head.table import Call, Effect
@@ -93,7 +94,7 @@ def _operands_of_product(node: Node) -> tuple[Any, Any, Any, bool] | None:
 
 def layer_of(node: Node) -> Layer | None:
     operands = _operands_of_product(node)
-    if operands is None or side_of(node):
+    if operands is None or side_of(node) or effects.hides_its_gradient(node):
         return None
     layer = Layer(*operands)
     values = [tensor_of(each) for each in (node, *layer[:3]) if each is not None]
@@ -168,7 +169,7 @@ class Cone:
         result, operands = value_of(node), self.operands(node)
         if not fake.is_plain_example(result) or result.is_complex():
             return None
-        if result.device != value_of(self.product).device:
+        if result.device != value_of(self.product).device or effects.hides_its_gradient(node):
             return None
         if any(isinstance(example_of(each), tuple) for each in operands):
             is_item = call.effect is Effect.INDEXES and type(node.args[1]) is int

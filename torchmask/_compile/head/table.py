@@ -1,7 +1,6 @@
 """What each call in dynamo's graph does to a tensor's rows. One that is not here mixes them."""
 
 import functools
-import operator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
-from torchmask._compile.graph import is_in_place_operator
+from torchmask._compile.effects import effects_of
 from torchmask._library import ops
 from torchmask._ops.row_program import SPACES
 
@@ -82,7 +81,7 @@ _MASKED = ("sum", "mean", "amax", "amin", "var", "std", "logsumexp", "whiten")
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
-    if name.startswith("__"):  # it would find a method of the namespace itself
+    if not name or name.startswith("__"):  # it would find a method of the namespace itself
         return False
     packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
@@ -103,26 +102,29 @@ def _spelling(node: Node) -> tuple[str, str] | None:
     return next(found, None)
 
 
+def _name_out_of_place(space: str, name: str) -> str:
+    """Empty for a call that is told to write by an argument, such as `out`."""
+    if space == "operator":
+        return {"iand": "and_", "ior": "or_", "setitem": ""}.get(name, name[1:])
+    return name[:-1] if space == "method" and name.endswith("_") else ""
+
+
 def call_of(node: Node) -> Call | None:
     for name in _MASKED:
         if node.target is getattr(ops, f"masked_{name}").default:
             return Call(Effect.MASKED, "", name)
     spelling = _spelling(node)
-    if spelling is None or "out" in node.kwargs or "inplace" in node.kwargs:
+    if spelling is None:
         return None
-    (space, name), writes = spelling, False
-    if space == "operator" and is_in_place_operator(node) and node.target is not operator.setitem:
-        name, writes = {"iand": "and_", "ior": "or_"}.get(name, name[1:]), True
-    elif space == "method" and name.endswith("_") and hasattr(torch.Tensor, name[:-1]):
-        name, writes = name[:-1], True
+    (space, name), writes = spelling, bool(effects_of(node).written)
+    name = _name_out_of_place(space, name) if writes else name
     is_binary = name in ("max", "min") and any(isinstance(x, Node) for x in _after_the_first(node))
     effect = Effect.ELEMENTS if is_binary else _BY_NAME.get(name)
     if effect is None and _is_pointwise(name) and not name.endswith("_"):
         effect = Effect.ELEMENTS
-    takes_a_flag_to_write = space == "functional" and True in [x is True for x in node.args[1:]]
     if effect is None or (writes and effect is not Effect.ELEMENTS):
         return None
-    if node.kwargs.get("rounding_mode") or (effect is Effect.ELEMENTS and takes_a_flag_to_write):
+    if node.kwargs.get("rounding_mode"):
         return None
     return Call(effect, space, name, writes)
 

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from torchmask._compat import joint, symbols
-from torchmask._compile.branches.ops import ENTER, RESIZE
+from torchmask._compile.branches.ops import ENTER, RESIZE, TIE
 from torchmask._compile.fixed.context import RULES, Context, Options, Result, Rule, is_dynamic
 from torchmask._compile.fixed.layout import Padded
 from torchmask._compile.fixed.rules import (  # noqa: F401  (they fill the table)
@@ -33,7 +33,7 @@ _SOURCES = {
     "_mask_indices_dynamic",
 }
 _INDEXING = {"index", "index_put", "_unsafe_index", "_unsafe_index_put"}
-_TAKE_NO_SLOTS = [RULES[each] for each in (torch.ops.aten.cat, ENTER, RESIZE)]
+_TAKE_NO_SLOTS = [RULES[each] for each in (torch.ops.aten.cat, ENTER, RESIZE, TIE)]
 
 
 def _name(op: Any) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchmask._compat import symbols
-from torchmask._compile.branches.ops import ENTER, LEAVE, RESIZE
+from torchmask._compile.branches.ops import ENTER, LEAVE, RESIZE, TIE
 from torchmask._compile.fixed.context import Context, is_dynamic, rule
 from torchmask._compile.fixed.layout import Padded
 
@@ -11,6 +11,11 @@ from torchmask._compile.fixed.layout import Padded
 @rule(ENTER, LEAVE)
 def _cross(cx: Context, x: Padded, side: int) -> Padded:
     return Padded(cx.op(x.data, side), x.layouts)
+
+
+@rule(TIE)
+def _tie(cx: Context, x: Padded, others: list[Padded]) -> Padded:
+    return Padded(cx.on_data(x, others), x.layouts)
 
 
 @rule(RESIZE)

@@ -10,6 +10,7 @@ from torchmask._compat import symbols
 from torchmask._compile.checks import check
 from torchmask._compile.fixed import bounds
 from torchmask._compile.fixed.context import Context, Result, is_dynamic, rule
+from torchmask._compile.fixed.counts import exact_quotient
 from torchmask._compile.fixed.layout import Layout, Padded
 from torchmask._compile.fixed.rules.sorting import flattened, sort
 from torchmask._compile.notes import Refusal
@@ -51,7 +52,8 @@ def _histc(cx: Context, x: Padded, bins: int = 100, min: Any = 0, max: Any = 0) 
         is_one_value = (low == high).to(values.dtype)
         low, high = low - is_one_value, high + is_one_value
     is_inside = valid & (values >= low) & (values <= high)
-    places = torch.where(is_inside, (values - low) * bins / (high - low), 0).long()
+    scaled = exact_quotient((values - low) * bins, high - low).to(values.dtype)
+    places = torch.where(is_inside, scaled, 0).long()
     counts = values.new_zeros(bins, dtype=torch.int64)
     places = cx.spread_along(places.clamp(0, bins - 1), 0, is_inside, bins)
     return Padded.whole(counts.scatter_add(0, places, is_inside.long()))

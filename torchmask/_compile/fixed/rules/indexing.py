@@ -17,6 +17,7 @@ from torchmask._compile.fixed.rules.sources import (
     require_rows,
     selected,
 )
+from torchmask._compile.notes import Refusal
 from torchmask._compile.spread import in_turn, in_turn_along
 
 aten = torch.ops.aten
@@ -146,6 +147,9 @@ def _adding_nothing(valid: Tensor, values: Tensor) -> Tensor:
 def _index_put(
     cx: Context, x: Padded, indices: Indices, values: Padded, accumulate: bool = False
 ) -> Padded:
+    is_one_number = not any(values.layouts) and is_one(values.data.numel())
+    if values.data.dtype != x.data.dtype and not is_one_number:
+        raise Refusal("the assigned values have another dtype, which is an error", "Convert them.")
     if found := _lone_mask(cx, x, indices):
         flat, dim, layout, x = found
         return Padded(
@@ -201,18 +205,24 @@ def _embedding(cx: Context, weight: Padded, index: Padded, *args: Any) -> Padded
     return Padded(data, [*index.layouts, weight.layouts[1]])
 
 
+def _padded_beside(dim: int, *operands: Padded) -> list[int]:
+    others = (each for each in range(operands[0].ndim) if each != dim % operands[0].ndim)
+    return [each for each in others if any(x.layouts[each] for x in operands)]
+
+
 def _beside(cx: Context, dim: int, x: Padded, *others: Padded) -> list[Padded]:
-    """Gives the operands of gather or scatter the same layouts, but along `dim`."""
+    """Gives the operands the same layouts, but along `dim`."""
     operands = [x, *others]
-    for other in set(range(x.ndim)) - {dim % x.ndim}:
-        if layout := next(filter(None, (each.layouts[other] for each in operands)), None):
-            operands = [cx.moved(each, other, layout) for each in operands]
+    for other in _padded_beside(dim, *operands):
+        layout = next(filter(None, (each.layouts[other] for each in operands)))
+        operands = [cx.moved(each, other, layout) for each in operands]
     return operands
 
 
 @rule(aten.gather.default)
 def _gather(cx: Context, x: Padded, dim: int, index: Padded, **options: Any) -> Padded:
-    x, index = _beside(cx, dim, x, index)
+    for other in _padded_beside(dim, x, index):  # there the index may be the shorter
+        x = cx.by_position(x, other, cx.layout_at(index, other))
     data = x.data.gather(dim, _slots(cx, x, dim, index, may_be_negative=False))
     return Padded(data, index.layouts)
 
@@ -233,14 +243,19 @@ def _write_along(
 def _scatter(
     cx: Context, x: Padded, dim: int, index: Padded, values: Any, *args: Any, **options: Any
 ) -> Padded:
+    """In each dimension, the index may be shorter than the other operands."""
+    is_shorter = False
+    for other in _padded_beside(dim, x, index):
+        target, length = cx.layout_at(x, other), index.lengths[other]
+        index = cx.by_position(index, other, target)
+        if length != target.length:
+            kept = Layout("window", target.valid & (target.positions < cx.tensor(length)), length)
+            index, is_shorter = index.with_layout(other, kept), True
     if isinstance(values, Padded):
-        x, index, values = _beside(cx, dim, x, index, values)
-        if layout := index.layouts[dim] or values.layouts[dim]:
-            index, values = cx.moved(index, dim, layout), cx.moved(values, dim, layout)
-    else:
-        x, index = _beside(cx, dim, x, index)
+        for each in (d for d in range(x.ndim) if index.layouts[d] or values.layouts[d]):
+            values = cx.by_position(values, each, cx.layout_at(index, each))
     slots, valid = _slots(cx, x, dim, index, may_be_negative=False), index.valid()
-    if valid is not None and index.layouts[dim]:
+    if valid is not None and (index.layouts[dim] or is_shorter):
         return _write_along(cx, x, dim, slots, valid, values, *args, **options)
     slots = cx.spread_along(slots, dim, valid, x.data.shape[dim])  # within the padding of `x`
     return Padded(cx.on_data(x, dim, slots, values, *args, **options), x.layouts)

@@ -10,7 +10,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from torchmask._compile.fixed.context import Claim, Context, is_dynamic, rule
+from torchmask._compat import fake
+from torchmask._compile.fixed.context import Context, is_dynamic, rule
 from torchmask._compile.fixed.layout import Padded, along, extreme
 from torchmask._compile.fixed.rules.reductions import reduced
 
@@ -26,8 +27,12 @@ def sort(
     if is_real and not descending and cx.options.exports and x.layouts[dim]:
         return _sort_without_new_nans(cx, x, dim)
     last = math.nan if is_real and not descending else extreme(x.data.dtype, not descending)
-    ordered = x.filled(last, x.dims(dim)).sort(dim=dim, descending=descending, stable=True)
-    return [Padded(each, x.layouts) for each in ordered]
+    values = keys = x.filled(last, x.dims(dim))
+    if is_real and not values.is_cpu:  # CUDA orders a NaN by its bits, so a negative one first
+        keys = torch.where(values.isnan(), math.nan, values)
+    ordered, sources = keys.sort(dim=dim, descending=descending, stable=True)
+    ordered = ordered if keys is values else values.gather(dim, sources)
+    return [Padded(ordered, x.layouts), Padded(sources, x.layouts)]
 
 
 def _sort_without_new_nans(cx: Context, x: Padded, dim: int) -> list[Padded]:
@@ -102,9 +107,12 @@ def _middle(cx: Context, x: Padded, dim: int, keepdim: bool) -> list[Padded]:
 @rule(aten.median.default, aten.nanmedian.default)
 def _median(cx: Context, x: Padded) -> Padded:
     flat = flattened(cx, x)
-    if not x.data.is_floating_point():  # a NaN as an integer is whatever the processor makes of it
-        cx.claims.append(Claim(flat.layouts[0].length >= 1, cx.node, cx.side))
-    return _middle(cx, flat, 0, keepdim=False)[0]
+    middle = _middle(cx, flat, 0, keepdim=False)[0]
+    if x.data.is_floating_point():
+        return middle
+    with fake.real_tensors():  # of nothing it is NaN, as whichever integer the host makes of that
+        of_nothing = torch.tensor(math.nan, device="cpu").to(x.data.dtype).item()
+    return Padded.whole(torch.where(flat.layouts[0].valid.any(), middle.data, of_nothing))
 
 
 @rule(aten.mode.default)

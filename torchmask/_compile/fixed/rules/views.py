@@ -306,25 +306,33 @@ def _unfold(cx: Context, x: Padded, dim: int, size: Any, step: Any) -> Padded:
     return Padded(cx.on_data(x, dim, size, step), [*x.layouts, None])
 
 
-def _square(cx: Context, x: Padded, offset: int, dim1: int, dim2: int) -> tuple[Padded, Padded]:
-    """`x` with one layout for both dimensions, and its diagonal."""
+def _with_its_diagonal(
+    cx: Context, x: Padded, offset: int, dim1: int, dim2: int
+) -> tuple[Padded, Padded]:
+    """`x` with each element of its diagonal on that of its slots, and the diagonal."""
     rest = [own for dim, own in enumerate(x.layouts) if dim not in x.dims([dim1, dim2])]
-    if layout := x.layouts[dim1] or x.layouts[dim2]:
-        if offset:
-            cx.refuse("has no rule for an offset in a selection")
+    layout = x.layouts[dim1] or x.layouts[dim2]
+    if layout and not offset and x.lengths[dim1] == x.lengths[dim2]:
         x = cx.moved(cx.moved(x, dim1, layout), dim2, layout)
+    elif layout:
+        x = cx.compacted(cx.compacted(x, dim1), dim2)
+        rows, columns = x.lengths[dim1] + min(offset, 0), x.lengths[dim2] - max(offset, 0)
+        slots = x.data.diagonal(offset, dim1, dim2).shape[-1]
+        if symbols.expression(slots) == 0:
+            cx.refuse("has no rule for an offset that is outside the source of a selection")
+        layout = cx.packed(symbols.Max(0, symbols.Min(rows, columns)), slots)
     return x, Padded(x.data.diagonal(offset, dim1, dim2), [*rest, layout])
 
 
 @rule(aten.diagonal.default)
 def _diagonal(cx: Context, x: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
-    return _square(cx, x, offset, dim1, dim2)[1]
+    return _with_its_diagonal(cx, x, offset, dim1, dim2)[1]
 
 
 @rule(aten.diagonal_scatter)
 def _diagonal_scatter(
     cx: Context, x: Padded, part: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Padded:
-    x, old = _square(cx, x, offset, dim1, dim2)
+    x, old = _with_its_diagonal(cx, x, offset, dim1, dim2)
     values = cx.broadcast_to(part, old.layouts, old.data.shape).data
     return Padded(x.data.diagonal_scatter(values, offset, dim1, dim2), x.layouts)

@@ -1,0 +1,76 @@
+"""Follows the aspects in which a merged tensor, and what is made of it, is not eager code's."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat import fake, symbols
+from torchmask._compat.frames import Site
+from torchmask._compat.writes import Memory
+from torchmask._compile import effects
+from torchmask._compile.branches.aliases import Aliases
+from torchmask._compile.branches.observable import Aspect
+
+Difference = tuple[Site, Aspect]
+_LARGE = sympy.Integer(1021)
+
+
+def _layout_of(tensor: Tensor) -> Any:
+    """Each side has its own symbols for the counts, so all of those stand for one number."""
+    steps = list(map(symbols.expression, (*tensor.stride(), tensor.storage_offset())))
+    if not symbols.counts_in(tensor):
+        return steps, tensor.is_conj(), tensor.is_neg()
+    counts = dict.fromkeys(symbols.counts_in(tensor), _LARGE)
+    return [each.xreplace(counts) for each in steps], tensor.is_conj(), tensor.is_neg()
+
+
+def aspects_that_differ(tensors: list[Tensor]) -> set[Aspect]:
+    """Of those that show in a traced value."""
+    readers = {Aspect.LAYOUT: _layout_of, Aspect.GRADIENT: lambda x: x.requires_grad}
+    return {x for x, read in readers.items() if any(read(tensors[0]) != read(y) for y in tensors)}
+
+
+def _has_an_order(tensor: Tensor) -> bool:
+    return sum(symbols.expression(size) != 1 for size in tensor.shape) > 1
+
+
+class Differences:
+    def __init__(self, aliases: Aliases) -> None:
+        self._aliases = aliases
+        self._by_memory: dict[Memory, set[Difference]] = defaultdict(set)
+        self._view_or_copy: dict[Memory, set[Difference]] = defaultdict(set)  # as a layout decides
+        self._alive: list[Tensor] = []  # so that their memory is not given to another
+        self.relied_on: set[Difference] = set()  # by a node
+
+    def note(self, tensor: Tensor, found: Iterable[Difference]) -> None:
+        if found := set(found):
+            self._by_memory[self._aliases.memory(tensor)] |= found
+            self._alive.append(tensor)
+
+    def of(self, values: Iterable[Any], *aspects: Aspect) -> set[Difference]:
+        tensors = filter(fake.is_plain_example, values if self._by_memory else ())
+        found = (self._by_memory.get(self._aliases.memory(each), ()) for each in tensors)
+        return {x for each in found for x in each if x[1] in aspects}
+
+    def follow(self, node: Node, operands: list[Any], result: Any) -> None:
+        if not self._by_memory:
+            return
+        record = effects.effects_of(node)
+        written = list(filter(fake.is_plain_example, record.written))
+        layouts, gradients = (self.of(operands, x) for x in (Aspect.LAYOUT, Aspect.GRADIENT))
+        for each in written:
+            self.relied_on |= self._view_or_copy.get(self._aliases.memory(each), set())
+            self.note(each, gradients if each.requires_grad else ())
+        if any("as_strided" in str(each.op) for each in record.calls):
+            self.relied_on |= layouts
+        for each in filter(fake.is_plain_example, () if written else symbols.tree_leaves(result)):
+            self.note(each, gradients if each.requires_grad else ())
+            self.note(each, layouts if _has_an_order(each) else ())
+        if layouts and effects.source_of_view_or_copy(node, result):
+            self._alive.append(result)
+            for each in filter(fake.is_plain_example, (result, *operands[:1])):
+                self._view_or_copy[self._aliases.memory(each)] |= layouts

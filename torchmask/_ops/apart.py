@@ -1,0 +1,39 @@
+"""Checks that an input which a program writes shares no memory with another.
+
+The program computes on values, so the write would not show in the other, as it does in eager code.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmask._compat import dynamo
+from torchmask._compat.writes import addresses_of
+
+# Stored programs hold this schema.
+_library = torch.library.Library("torchmask_export", "DEF")
+_library.define("are_apart(Tensor written, Tensor[] others) -> Tensor")
+ARE_APART = torch.ops.torchmask_export.are_apart.default
+
+
+def _are_apart(written: Tensor, others: Sequence[Tensor]) -> Tensor:
+    first, last = addresses_of(written)
+    spans = (addresses_of(each) for each in others if each.device == written.device)
+    meets = any(max(first, start) < min(last, end) for start, end in spans)
+    return written.new_full((), not meets, dtype=torch.bool)
+
+
+def always_apart(written: Tensor, others: Sequence[Any]) -> Tensor:
+    return torch.ones((), dtype=torch.bool, device=written.device)
+
+
+_library.impl("are_apart", _are_apart, "CompositeExplicitAutograd")
+torch.library.register_fake(ARE_APART, always_apart, lib=_library)
+
+
+def check_apart(written: Tensor, others: list[Tensor]) -> None:
+    if others:
+        message = "torchmask: an input that is written shares memory with another"
+        dynamo.assert_on_device(ARE_APART(written, others), message)
