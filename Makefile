@@ -37,7 +37,8 @@ test-versions: build $(VENV)/test.installed
 	$(WORKERS) $(PY) -m tools.versions $(if $(TORCH),--torch $(TORCH)) $(VERSIONS_ARGS)
 
 # Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
-SWEEPS := sweep-rules sweep-op-db sweep-inductor sweep-programs sweep-branches sweep-heads sweep-tests
+SWEEPS := sweep-rules sweep-op-db sweep-modules sweep-inductor sweep-onnx sweep-programs \
+	sweep-branches sweep-states sweep-heads sweep-tests
 .PHONY: $(SWEEPS)
 sweep: $(SWEEPS)
 $(SWEEPS): build $(VENV)/test.installed
@@ -46,7 +47,13 @@ sweep-rules:
 	$(PY) test/sweep/sweep.py rules $(SWEEP_ARGS)
 
 sweep-op-db:
-	$(PY) test/sweep/sweep.py op_db $(SWEEP_ARGS)
+	$(PY) test/sweep/sweep.py op_db in_place out errors $(SWEEP_ARGS)
+
+sweep-modules:
+	$(PY) test/sweep/sweep.py modules $(SWEEP_ARGS)
+
+sweep-onnx:
+	$(PY) test/sweep/sweep.py --backend onnx $(SWEEP_ARGS)
 
 sweep-inductor:
 	$(PY) test/sweep/sweep.py --backend inductor $(SWEEP_ARGS)
@@ -56,6 +63,9 @@ sweep-programs:
 
 sweep-branches:
 	$(PY) test/helpers/branching_programs.py --count 5000 $(SWEEP_ARGS)
+
+sweep-states:
+	$(PY) test/helpers/stateful_programs.py --count 2000 $(SWEEP_ARGS)
 
 sweep-heads:
 	$(PY) test/helpers/head_programs.py --count 2000 $(SWEEP_ARGS)

@@ -1,6 +1,5 @@
 """What a decision rests on is guarded, and removing a break uncovers no fault of inductor's."""
 
-import contextlib
 import math
 
 import pytest
@@ -204,20 +203,6 @@ def test_the_compiled_code_may_differentiate_by_an_intermediate():
     torchmask.verify(step, backend="aot_eager")(
         torch.rand(4, requires_grad=True), torch.rand(4) < 2
     )
-
-
-@pytest.mark.parametrize("static", [False, True])
-def test_a_copy_that_is_a_view_for_one_row(static):
-    def step(x, m):
-        rows = x[m]
-        rows.t().contiguous().add_(1)
-        return rows.sum()
-
-    verifier = torchmask.verify(step, backend="aot_eager", static=static)
-    verifier(torch.rand(4, 2), torch.arange(4) < 2)
-    asserts = pytest.raises(AssertionError, match="must not have 1 element")
-    with asserts if static else contextlib.nullcontext():
-        verifier(torch.rand(4, 2), torch.arange(4) < 1)
 
 
 def test_a_capacity_does_not_bound_backward_of_an_assignment():

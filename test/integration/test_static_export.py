@@ -6,7 +6,6 @@ Run this file with a release's number to write its saved program, as for test_ex
 import copy
 import io
 import sys
-import warnings
 from collections import namedtuple
 from pathlib import Path
 
@@ -89,7 +88,6 @@ def deploy(request, tmp_path):
     }[request.param]
 
 
-@pytest.mark.filterwarnings("ignore:torchmask. ONNX has no asserts")
 @pytest.mark.parametrize("capacity", [None, 6])
 def test_a_model_follows_new_masks_and_sizes(deploy, capacity):
     model, rows = Refiner().eval(), Dim("rows", min=6, max=64)
@@ -209,10 +207,8 @@ def test_every_size_of_batch_in_onnxruntime(capacity):
     program = torchmask.export(
         model, arguments(), capacity=capacity, dynamic_shapes=[{0: rows}] * 2
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torchmask")
-        runs = program.module(), lambda *given: in_onnx(*given)[0]
-        in_onnx = in_onnxruntime(program)
+    in_onnx = in_onnxruntime(program)
+    runs = program.module(), lambda *given: in_onnx(*given)[0]
     for given in (arguments(1, 1), arguments(1, 2), arguments(0, 3), arguments(9, 40)):
         assert_close([run(*given) for run in runs], [model(*given)] * 2)
 
@@ -305,22 +301,6 @@ def test_a_count_over_capacity_is_an_error(tmp_path):
         in_aotinductor(program, tmp_path)(*arguments(5))
 
 
-@pytest.mark.parametrize(
-    ("function", "capacity", "warning"),
-    [
-        (lambda x, m: x[m].tanh().sum(0), 4, "loses rows"),
-        (lambda x, m: (x[m] * x[~m]).sum(0), None, "must select the same number.*silently wrong"),
-        (lambda x, m: x[m].tanh().amax(0), None, None),
-    ],
-)
-def test_onnx_warns_where_a_lost_assert_hides_a_wrong_answer(function, capacity, warning):
-    program = reloaded(torchmask.export(Calling(function), arguments(4), capacity=capacity))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "torchmask")
-        with pytest.warns(UserWarning, match=warning) if warning else warnings.catch_warnings():
-            in_onnxruntime(program)
-
-
 def test_a_refusal_is_that_of_static_true():
     model = Calling(lambda x, m: x[m].unique(dim=0).sum())
     with pytest.raises(RuntimeError) as compiling:
@@ -373,15 +353,15 @@ def test_bad_arguments(module, args, options, error, message):
         torchmask.export(module, args, **options)
 
 
-def test_a_program_saved_by_release_0_3_still_runs_checks_and_warns():
+def test_a_program_saved_by_release_0_3_still_runs_and_checks():
     program, model = torch.export.load(SAVED / "refiner-0.3.0.pt2"), Refiner()
     model.load_state_dict(program.state_dict)
     for given in map(arguments, (0, 1, 6)):
         assert_close(program.module()(*given), model(*given))
     with pytest.raises(RuntimeError, match="more positions than capacity"):
         program.module()(*arguments(7))
-    with pytest.warns(UserWarning, match="loses rows"):
-        in_onnxruntime(program)
+    with pytest.raises(Exception, match="more_positions_than_capacity"):
+        in_onnxruntime(program)(*arguments(7))
 
 
 if __name__ == "__main__":

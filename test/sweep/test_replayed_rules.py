@@ -34,7 +34,5 @@ def test_a_replay_follows_new_masks(name):
         pytest.skip("this torch cannot trace a write to a slice of a selection with a gradient")
     case = rule_cases.case_of(name, "plain")
     calls = [each for each in case.calls if eager_code_runs(case, each)]
-    if name in ("scans", "windows", "distances"):  # tracing assumes that something is selected
-        calls = [each for each in calls if each[0].any()]
     assert len(calls) >= 3
     assert_replays(case.program, calls)

@@ -3,10 +3,13 @@
 import itertools
 
 import comparison
+import in_onnx
 import layouts
+import module_cases
 import op_db_cases
 import pytest
 import rule_cases
+import settings
 import sweep
 from opinfos import with_the_pinned_op_db
 
@@ -29,6 +32,26 @@ def test_an_operator_of_op_db(name):
     assert sweep.verdict_on(case, "aot_eager").startswith(SLICE[name])
 
 
+@with_the_pinned_op_db
+@pytest.mark.parametrize("setting", settings.SETTINGS)
+def test_each_setting(setting):
+    case = next(op_db_cases.in_place_cases_of("tanh", op_db_cases.operators()["tanh"]))
+    assert sweep.verdict_on(case._replace(setting=setting), "aot_eager") == comparison.PADDED
+
+
+@with_the_pinned_op_db
+def test_the_other_kinds_of_case():
+    operators, modules = op_db_cases.operators(), module_cases.modules()
+    with_out = next(op_db_cases.out_cases_of("exp", operators["exp"]))
+    in_error = next(op_db_cases.error_cases_of("cat", operators["cat"]))
+    of_a_module = next(module_cases.cases_of("nn.Tanh", modules["nn.Tanh"]))
+    verdicts = [sweep.verdict_on(each, "aot_eager") for each in (with_out, of_a_module, in_error)]
+    assert verdicts[:2] == [comparison.PADDED] * 2
+    assert verdicts[2].startswith((comparison.ALWAYS_AN_ERROR, comparison.REFUSED))
+    pytest.importorskip("onnxruntime")
+    assert in_onnx.verdict_on(of_a_module) == in_onnx.AGREES
+
+
 def test_each_rule_meets_a_layout_other_than_the_plain_one():
     reached, ways = set(), itertools.cycle([each for each in layouts.WAYS if each != "plain"])
     for name in rule_cases.BODIES:
@@ -36,9 +59,7 @@ def test_each_rule_meets_a_layout_other_than_the_plain_one():
         verdict = comparison.verdict_on(
             case.program, case.calls, reached, backend="aot_eager", static=True
         )
-        # Tracing cummax, diagonal and cdist assumes that something is selected.
-        is_asserted = name in ("scans", "windows", "distances")
-        assert verdict == (comparison.ASSERTED if is_asserted else comparison.PADDED), case.name
+        assert verdict == comparison.PADDED, case.name
     assert {rule for rule, _ in reached} >= sweep.RULE_NAMES
     beyond_plain = {rule for rule, kind in reached if kind not in ("mask", "whole")}
     assert sweep.RULE_NAMES - beyond_plain == sweep.TAKE_NO_LAYOUT

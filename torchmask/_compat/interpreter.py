@@ -156,6 +156,10 @@ class Interpreter:
         self._originals.note(variable)
         return variable
 
+    def replace_input(self, source: Any, variable: Variable) -> None:
+        """For later reads, which need not go through the builder."""
+        self._output.variable_tracker_cache[source] = variable
+
     # Graphs
 
     @property

@@ -57,13 +57,16 @@ def _enter_as_grad_mode(is_inference: bool) -> bool:
 def replace_inference_mode(graph: torch.fx.Graph) -> None:
     """By the grad mode as which dynamo has traced it. AOT autograd cannot make a view inside, and
     an error there would leave the dispatcher's state broken."""
-    own = torch.autograd.grad_mode
-    for stock, target in (
-        (own._enter_inference_mode, _enter_as_grad_mode),
-        (own._exit_inference_mode, torch._C._set_grad_enabled),
-    ):
-        for node in graph.find_nodes(op="call_function", target=stock):
-            node.target = target
+    own, blocks = torch.autograd.grad_mode, [False]
+    for node in graph.nodes:
+        if node.target is own._enter_inference_mode:
+            node.target = _enter_as_grad_mode
+            blocks.append(bool(node.args[0]))
+        elif node.target is own._exit_inference_mode:
+            node.target = torch._C._set_grad_enabled
+            blocks.pop()
+        elif node.target is torch._C._set_grad_enabled and blocks[-1]:
+            node.args = (False,)
 
 
 def keeping_version(tensor: torch.Tensor) -> Any:

@@ -7,7 +7,7 @@ operator gets an assumption: Python could act on it, and so lead to the very cod
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -38,7 +38,7 @@ _RIGHT_FOR_ANY_COUNT = {
         f"{name}Backward"
         for name in ("Var", "VarMean", "Std", "StdMean", "Logsumexp", "LogSigmoid")
     ),
-    *(f"{name}Backward" for name in ("Logcumsumexp", "Embedding", "UnsafeMaskedIndex")),
+    *(f"{name}Backward" for name in ("Logcumsumexp", "Embedding", "Cdist", "UnsafeMaskedIndex")),
 }
 # These test for them only to raise an error. Under static=True, an empty selection never reaches
 # those tests of a norm.
@@ -117,7 +117,7 @@ def _fits_an_integer(number: Any) -> Any:
     return (number < 2.0**63) & (number >= -(2.0**63))  # which NaN does not
 
 
-_TO_INTEGERS = (torch.sym_int, int, math.floor, math.ceil, math.trunc, round)
+_TO_INTEGERS = (torch.sym_int, int, math.floor, math.ceil, math.trunc, round, "__round__")
 
 
 def domain_of(node: Node) -> Callable[..., Any] | None:
@@ -129,24 +129,39 @@ def domain_of(node: Node) -> Callable[..., Any] | None:
 
 _SUMS = (operator.add, operator.iadd, operator.sub, operator.isub)
 _PRODUCTS = (operator.mul, operator.imul)
-_DECIDING = {*_COMPARISONS, torch.sym_int, math.floor, math.ceil, math.trunc, round}
+_KEEP_THE_DIGITS = (operator.neg, operator.pos, operator.abs, abs, torch.sym_float, float)
+_ROUNDED_DIVISIONS = (operator.floordiv, operator.ifloordiv)
+_DECIDING = {*_COMPARISONS, *_TO_INTEGERS, *_ROUNDED_DIVISIONS}
 
 
-def _floats_in(node: Node) -> list[Node]:
-    values = ((each, example_of(each)) for each in node.all_input_nodes)
-    return [x for x, value in values if type(value) is torch.SymFloat and symbols.counts_in(value)]
+def _floats_in(node: Node) -> Iterator[Node]:
+    """Its operands that are made from a count, behind any step that sympy sees through."""
+    for each in node.all_input_nodes:
+        if type(value := example_of(each)) is torch.SymFloat and symbols.counts_in(value):
+            yield from _floats_in(each) if each.target in _KEEP_THE_DIGITS else [each]
+
+
+def _is_regrouped(node: Node) -> bool:
+    inner = [each.target for each in _floats_in(node)]
+    if node.target in _SUMS:
+        has_two_terms = len(sympy.Add.make_args(symbols.expression(example_of(node)))) == 2
+        return any(each in _SUMS for each in inner) or (bool(inner) and not has_two_terms)
+    return node.target in _PRODUCTS and any(each in (*_SUMS, *_PRODUCTS) for each in inner)
 
 
 def decides_on_a_regrouped_float(node: Node) -> bool:
-    """`int(n * 0.7 * 10)` is 20 for n = 3, but sympy makes `7.0 * n` of the float."""
-    pending, seen = _floats_in(node) if node.target in _DECIDING else [], set()
+    """`int(n * 0.7 * 10)` is 20 for n = 3, but sympy makes `7.0 * n` of the float. And
+    `n // 0.1` is 29, but the floor of the quotient is 30."""
+    if node.target in _ROUNDED_DIVISIONS:
+        divisor = example_of(node.args[1])
+        if type(divisor) is float and not divisor.is_integer() and math.frexp(divisor)[0] != 0.5:
+            return isinstance(example_of(node.args[0]), symbols.SYMBOLIC)
+    pending, seen = list(_floats_in(node)) if node.target in _DECIDING else [], set()
     while pending:
         seen.add(outer := pending.pop())
-        merged = _SUMS if outer.target in _SUMS else (*_SUMS, *_PRODUCTS)
-        inner = _floats_in(outer)
-        if outer.target in (*_SUMS, *_PRODUCTS) and any(each.target in merged for each in inner):
+        if _is_regrouped(outer):
             return True
-        pending += set(inner) - seen
+        pending += set(_floats_in(outer)) - seen
     return False
 
 

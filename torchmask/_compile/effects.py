@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torchmask._compat import dynamo, fake, symbols, trees
 from torchmask._compat.dynamo import example_of
@@ -20,7 +20,7 @@ _EFFECTS, _FIRST_SEEN = "torchmask_effects", "torchmask_first_seen"
 
 
 class Effects(NamedTuple):
-    written: tuple[Tensor, ...] = ()
+    written: tuple[Tensor, ...] = ()  # in the memory of its operands
     calls: tuple[Dispatched, ...] = ()
     has_grad: bool = True  # the grad mode that it ran in
 
@@ -46,10 +46,14 @@ def record(node: Node, run: Callable[[], Any]) -> Any:
     """`run` gives the node its traced value."""
     for each in node.all_input_nodes:
         _note_first_sight(each, example_of(each))
-    has_grad = torch.is_grad_enabled()
+    has_grad, given = torch.is_grad_enabled(), _tensors_given_to(node)
+    were_trained = [each.requires_grad for each in given]
     with WatchingWrites() as watching:
         result = run()
-    node.meta[_EFFECTS] = Effects(tuple(watching.written), tuple(watching.calls), has_grad)
+    written = [x for x in watching.written if any(may_share_memory(x, each) for each in given)]
+    # As `detach_` does, which dispatches no write.
+    flagged = [x for x, was in zip(given, were_trained, strict=True) if x.requires_grad != was]
+    node.meta[_EFFECTS] = Effects(tuple(written or flagged), tuple(watching.calls), has_grad)
     _note_first_sight(node, result)
     return result
 
@@ -64,15 +68,14 @@ def _tensors_given_to(node: Node) -> tuple[Tensor, ...]:
     return tuple(each for each in values if isinstance(each, Tensor))
 
 
-def bodies_of(node: Node) -> list[GraphModule]:
+def _bodies_of(node: Node) -> list[GraphModule]:
     """Those of a checkpoint, of `torch.cond` or of an autograd.Function."""
     found = (dynamo.attribute_of(each) for each in node.all_input_nodes if each.op == "get_attr")
     return [each for each in found if isinstance(each, GraphModule)]
 
 
-def _writes_to_an_input(body: GraphModule) -> bool:
-    inputs = [example_of(each) for each in body.graph.find_nodes(op="placeholder")]
-    return is_written(body.graph.nodes, inputs)
+def writes_to_an_input(graph: Graph) -> bool:
+    return is_written(graph.nodes, map(example_of, graph.find_nodes(op="placeholder")))
 
 
 def effects_of(node: Node) -> Effects:
@@ -80,9 +83,10 @@ def effects_of(node: Node) -> Effects:
         return node.meta[_EFFECTS]
     if not node.op.startswith("call") or dynamo.only_reads_or_unpacks(node):
         return Effects()
-    if bodies := bodies_of(node):
+    if bodies := _bodies_of(node):
         inner = [effects_of(each) for body in bodies for each in body.graph.nodes]
-        written = _tensors_given_to(node) if any(map(_writes_to_an_input, bodies)) else ()
+        writes = any(writes_to_an_input(each.graph) for each in bodies)
+        written = _tensors_given_to(node) if writes else ()
         node.meta[_EFFECTS] = Effects(written, tuple(x for each in inner for x in each.calls))
         return node.meta[_EFFECTS]
     return Effects(_tensors_given_to(node))

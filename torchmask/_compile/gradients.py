@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torchmask._compat import dynamo, fake, joint, symbols
+from torchmask._compile import effects
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.branches.ops import ENTER, LEAVE, TIE
 
@@ -70,20 +71,32 @@ class _Conditions:
         return taken if term[0] == _ALWAYS else taken & self.on_device(term[0])
 
 
+def _tie(node: Node, given: list[Node], before: Node, readers: list[Node]) -> None:
+    with node.graph.inserting_before(before):
+        tied = node.graph.call_function(TIE, (node, given))
+    dynamo.set_example(tied, dynamo.example_of(node))
+    effects.declare_pure(tied, like=node)
+    for each in readers:
+        each.replace_input_with(node, tied)
+
+
+def _is_real(node: Node) -> bool:
+    value = dynamo.example_of(node)
+    return fake.is_plain_example(value) and (value.is_floating_point() or value.is_complex())
+
+
 def tie_gradients(nodes: list[Node]) -> None:
-    """On dynamo's graph. A Function's backward may make a gradient out of nothing, as that of an
-    auxiliary loss does."""
+    """On dynamo's graph. A Function's backward runs whole if any of its gradients exists. It may
+    make one out of nothing, as that of an auxiliary loss does."""
     for backward in filter(None, map(dynamo.backward_of, nodes)):
-        inputs = backward.find_nodes(op="placeholder")
-        given = [each for each in inputs if fake.is_plain_example(dynamo.example_of(each))]
-        output = backward.output_node()
-        for result in output.all_input_nodes:
-            if result not in inputs and fake.is_plain_example(dynamo.example_of(result)):
-                with backward.inserting_before(output):
-                    tied = backward.call_function(TIE, (result, given))
-                tied.meta = result.meta.copy()
-                tied.meta.pop("unbacked_bindings", None)
-                output.replace_input_with(result, tied)
+        given = list(filter(_is_real, backward.find_nodes(op="placeholder")))
+        first = next(each for each in backward.nodes if each.op != "placeholder")
+        output, readers = backward.output_node(), {each: list(each.users) for each in given}
+        for result in filter(_is_real, output.all_input_nodes):
+            if result not in given:
+                _tie(result, given, output, [output])
+        for each in given:
+            _tie(each, given, first, readers[each])
 
 
 def _depends_on_sides(condition: Condition) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torchmask._compat import fake, symbols, trees
+from torchmask._compat import dynamo, fake, symbols, trees
 from torchmask._compat.dynamo import example_of
 from torchmask._compile import effects
 from torchmask._compile.graph import (
@@ -108,6 +108,13 @@ def writes_to_expanded_selections(nodes: list[Node]) -> Iterator[Failure]:
                 reason = "an expanded selection is written to in place"
                 entry = entry_at(node, reason, "clone() it first.")
                 yield Failure(entry, _nodes_with(symbols.counts_in(written), nodes))
+
+
+def writes_in_backward(nodes: list[Node]) -> Iterator[Failure]:
+    for node in nodes:
+        if (backward := dynamo.backward_of(node)) and effects.writes_to_an_input(backward):
+            reason = "the backward of this autograd.Function writes to a tensor that it is given"
+            yield Failure(entry_at(node, reason, "Write to a clone() of it."), [])
 
 
 def unpadded_selections(nodes: list[Node]) -> Iterator[Failure]:

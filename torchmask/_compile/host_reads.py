@@ -14,7 +14,7 @@ from torchmask._compile.notes import Entry, entry_at
 
 _ERRORS = "reads its error codes on the host"
 _READS = {
-    "_linalg_check_errors": (_ERRORS, "Call the form that ends in _ex."),
+    "_linalg_check_errors": (_ERRORS, "Call the form that ends in _ex, without check_errors."),
     **dict.fromkeys(
         ("_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_lstsq", "linalg_pinv"), (_ERRORS, "")
     ),
@@ -41,6 +41,7 @@ def _has_a_kernel_for_groups(operands: list[Tensor]) -> bool:
 
 def _read_by(call: Dispatched) -> tuple[str, str] | None:
     name, given = call.op.overloadpacket.__name__, call.arguments
+    name = "_linalg_check_errors" if given.get("check_errors") else name
     if call.op.namespace != "aten" or name not in _READS:
         return None
     if name == "histc" and given.get("min", 0) != given.get("max", 0):

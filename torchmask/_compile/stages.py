@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchmask._compat import aot, dynamo, joint, modes, symbols
 from torchmask._compat.faults import own_code, passing_on
 from torchmask._compile import hazards, host_reads, recompute, serving
-from torchmask._compile.branches.gating import Sides
+from torchmask._compile.branches.gating import Sides, mark_copies_that_go_stale
 from torchmask._compile.branches.lasting import marking_numbers
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
@@ -128,6 +128,7 @@ def _screen_branches(trace: Trace, module: GraphModule) -> bool:
     if any(map(side_of, module.graph.output_node().all_input_nodes)):
         raise Refusal("a value gets out of one side of a branch in an unknown way", USE_WHERE)
     trace.branches.screen_aliases(module.graph)
+    mark_copies_that_go_stale(_nodes_in(module))
     return bool(trace.branches.paths.merged)
 
 
@@ -151,7 +152,7 @@ def _hazards_in(trace: Trace, nodes: list[Node]) -> list[Failure]:
     if not (backend.static and backend.pads):  # otherwise an implicit check covers it
         found += hazards.squeezed_selections(nodes)
     if backend.pads:
-        return found
+        return [*found, *hazards.writes_in_backward(nodes)]
     if backend.static or backend.explains:
         found += hazards.unpadded_selections(nodes)
     return [*found, *hazards.unproved_equalities(nodes, trace.frame.shape_env)]

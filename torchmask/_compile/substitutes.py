@@ -3,6 +3,7 @@
 Each takes the place of its namesake in dynamo's graph, before that is given its fake value.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -128,9 +129,9 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     """For a selection of samples. The grid of the identity has the coordinates to transform."""
     count = torch.scalar_tensor(theta.shape[0], dtype=torch.int64, device=theta.device)
-    check(
-        (count > 0) & (count == size[0]), "affine_grid(): size must have theta's samples, 1 or more"
-    )
+    least = 0 if align_corners and min(size[2:]) == 1 else 1
+    fits = (count >= least) & (count == size[0])
+    check(fits, "affine_grid(): size must have theta's samples, 1 or more")
     identity = torch.eye(*theta.shape[1:], dtype=theta.dtype, device=theta.device)
     points = functional.affine_grid(identity[None], [1, *size[1:]], bool(align_corners))
     points = functional.pad(points, (0, 1), value=1).flatten(0, -2)
@@ -163,6 +164,17 @@ def _with_a_vector_index(name: str) -> Callable[..., Tensor]:
 
     call.__name__ = name
     return call
+
+
+def _with_numpys_names(function: Callable[..., Any], node: Node) -> Callable[..., Any]:
+    """torch's own functions take these too."""
+    names = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        return function(*args, **{names.get(name, name): x for name, x in options.items()})
+
+    return call if names.keys() & node.kwargs.keys() else function
 
 
 def _argument(node: Node, position: int, name: str) -> Any:
@@ -208,4 +220,4 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
     elif fixes_bincounts and has_a_minlength(node):
         found = bincount
     if found and "out" not in node.kwargs:
-        node.op, node.target = "call_function", found
+        node.op, node.target = "call_function", _with_numpys_names(found, node)

@@ -276,7 +276,8 @@ class Trace:
 
     def _known_cause(self, error: BaseException, stack: list[FrameSummary]) -> Entry | None:
         fallback = next(iter(self.captured), None) or self.frame.current_stack()
-        fallback = fallback or self._first_selection
+        merged = self.branches.paths.merged.values() if self.branches else ()
+        fallback = fallback or self._first_selection or next((x.stack for x in merged), [])
         if isinstance(error, Refusal):
             return entry_at(error.place or fallback, error.reason, error.advice)
         if self._is_about_a_count(error):

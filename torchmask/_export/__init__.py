@@ -34,12 +34,15 @@ class _Exporter(Backend):
     exports = True
     has_compiled = False
     conditions: list[str]
-    written: frozenset[Memory] = frozenset()  # of the examples
+    read: set[Memory]  # of the examples, and of the module's own tensors
+    written: set[Memory]
 
     def __call__(self, module: GraphModule, inputs: list[Any], **options: Any) -> Any:
         from torchmask._compile.overlap import written_inputs  # it imports sympy, which is slow
 
-        self.written = frozenset(memory_of(inputs[each]) for each in written_inputs(module))
+        dense = (x for x in inputs if isinstance(x, Tensor) and x.layout == torch.strided)
+        self.read = set(map(memory_of, dense))
+        self.written = {memory_of(inputs[each]) for each in written_inputs(module)}
         compiled = super().__call__(module, inputs, **options)
         self.conditions = compat.conditions_on_sizes(frames.current_steering().frame.shape_env)
 
@@ -136,22 +139,25 @@ def _compile(module: nn.Module, given: Arguments, backend: _Exporter) -> Callabl
     return FunctionType(rewritten[-1], own.__globals__)
 
 
-def _tensors_of(module: nn.Module, given: Arguments) -> list[Tensor]:
-    """The arguments, and then the buffers."""
-    return [*(x for x in trees.tree_leaves(given) if isinstance(x, Tensor)), *module.buffers()]
+def _tensors_of(module: nn.Module, given: Arguments) -> dict[Any, Tensor]:
+    """The arguments by their places, and the module's own by their names."""
+    attributes = {
+        (owner, name): value
+        for owner, each in module.named_modules()
+        for name, value in vars(each).items()
+    }
+    found: dict[Any, Any] = {**dict(enumerate(trees.tree_leaves(given))), **attributes}
+    found |= dict([*module.named_buffers(), *module.named_parameters()])
+    return {k: x for k, x in found.items() if isinstance(x, Tensor) and x.layout == torch.strided}
 
 
-def _pairs_to_keep_apart(
-    module: nn.Module, given: Arguments, written: frozenset[Memory]
-) -> dict[int, list[int]]:
-    """By their places among `_tensors_of`. A caller chooses only where the arguments lie."""
-    tensors = _tensors_of(module, given)
-    arguments = len(tensors) - len(list(module.buffers()))
-    memories = {at: memory_of(x) for at, x in enumerate(tensors) if x.layout == torch.strided}
+def _pairs_to_keep_apart(tensors: dict[Any, Tensor], backend: _Exporter) -> dict[Any, list[Any]]:
+    """A caller chooses only where the arguments lie."""
+    memories = {key: memory_of(x) for key, x in tensors.items() if memory_of(x) in backend.read}
     pairs = {
-        own: [each for each in memories if each != own and min(own, each) < arguments]
+        own: [each for each in memories if each != own and int in (type(own), type(each))]
         for own, memory in memories.items()
-        if memory in written
+        if memory in backend.written
     }
     if any(memories[own] == memories[each] for own in pairs for each in pairs[own]):
         raise ValueError(
@@ -197,7 +203,7 @@ def export(
     if run is None:
         return _if_fixed(torch.export.export(module, *given, strict=False, **options))
 
-    pairs = _pairs_to_keep_apart(module, given, backend.written)
+    pairs = _pairs_to_keep_apart(_tensors_of(module, given), backend)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         tensors = _tensors_of(module, (args, kwargs))

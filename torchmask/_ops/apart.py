@@ -18,11 +18,22 @@ _library.define("are_apart(Tensor written, Tensor[] others) -> Tensor")
 ARE_APART = torch.ops.torchmask_export.are_apart.default
 
 
+def _address_of_each(tensor: Tensor) -> Tensor:
+    first, last = addresses_of(tensor)
+    every = torch.arange(first, last, tensor.itemsize, device="cpu")
+    return every.as_strided(tensor.shape, tensor.stride())
+
+
+def _meet(a: Tensor, b: Tensor) -> bool:
+    """Two columns of one matrix do not."""
+    starts, ends = zip(addresses_of(a), addresses_of(b), strict=True)
+    if a.device != b.device or max(starts) >= min(ends):
+        return False
+    return a.itemsize != b.itemsize or bool(torch.isin(*map(_address_of_each, (a, b))).any())
+
+
 def _are_apart(written: Tensor, others: Sequence[Tensor]) -> Tensor:
-    first, last = addresses_of(written)
-    spans = (addresses_of(each) for each in others if each.device == written.device)
-    meets = any(max(first, start) < min(last, end) for start, end in spans)
-    return written.new_full((), not meets, dtype=torch.bool)
+    return written.new_full((), not any(_meet(written, x) for x in others), dtype=torch.bool)
 
 
 def always_apart(written: Tensor, others: Sequence[Any]) -> Tensor:

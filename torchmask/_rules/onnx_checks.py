@@ -69,7 +69,7 @@ def _keep_checks(program: "ExportedProgram") -> None:
             module.recompile()
             for spec in program.graph_signature.output_specs:
                 if module is program.graph_module and spec.arg.name in renamed:
-                    spec.arg = type(spec.arg)(renamed[spec.arg.name])  # type: ignore[call-arg]
+                    spec.arg = type(spec.arg)(renamed[spec.arg.name])
 
 
 onnx.edit_decomposed_programs(_keep_checks)

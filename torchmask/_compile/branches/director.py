@@ -86,7 +86,7 @@ class Director:
         self._subscripts = Subscripts(self.interpreter, self._recorder, self.paths, self._known)
         self._numbers = Numbers(self.interpreter, self._recorder)
         self.logs = logs.Logs()
-        self.lasting = Lasting(self.interpreter, self._recorder, self.merging.aliases)
+        self.lasting = Lasting(self.interpreter, self._recorder, self.merging)
         self._unfinished_operands: list[Any] = []  # of a node that has failed
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
         self._has_squeezed = self._has_open_bincount = self._has_written_to_a_loop = False
@@ -295,18 +295,19 @@ class Director:
         if not (fake.is_plain_example(a) and fake.is_plain_example(b)):
             return
         self._keep_apart({(site, Aspect.IDENTITY) for site in aliases.sites_between(a, b)})
+        for each in (a, b):
+            self.lasting.note_look(each, {Aspect.IDENTITY})
         if aliases.original(a) is aliases.original(b):
             own.stack[-2] = own.stack[-1]
 
     # What a merge hides
 
     def _look_at(self, looks: Iterable[looking.Look]) -> None:
-        if not (self.is_on_a_side or self.merging.aliases.is_watching):
-            return
         for variable, aspects in looks:
             value = example_of(variables.built_node_of(variable))
             if not (aspects and fake.is_plain_example(value)):
                 continue
+            self.lasting.note_look(value, aspects)
             of_the_object = aspects - {Aspect.LAYOUT, Aspect.GRADIENT}
             is_a_stand_in = self.merging.aliases.original(value) is not value
             if (of_the_object and is_a_stand_in) or (
@@ -338,10 +339,9 @@ class Director:
         if own.caller is None:
             self._recorder.restore_replayed()
             self._screen_what_nodes_rely_on()
-            if sites := self.lasting.sites_of_lost_aliases():
-                reason = "this branch stores a tensor that has another name, and one is written"
-                stack = self.paths.stack_at(min(sites, key=str))
-                raise Refusal(reason, "Store a clone() on both sides, or copy_() into it.", stack)
+            for site, problem in sorted(self.lasting.shown_by_a_later_call(), key=str):
+                advice = "copy_() into the stored tensor instead."
+                raise Refusal(f"this branch stores {problem}", advice, self.paths.stack_at(site))
             as_result = self.lasting.as_result
             self.interpreter.heap(own.stack).replace_items(self.interpreter.effects, as_result)
             own.stack[-1] = as_result(own.stack[-1])
@@ -350,6 +350,7 @@ class Director:
         own.return_result()
 
     def _screen_what_nodes_rely_on(self) -> None:
+        self.lasting.screen_numbers()
         if self._has_written_to_a_loop and self._plan.loops_over_masks:
             self._plan.loops_over_masks = False
             self._frame.trace_again()

@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from torchmask._compat import aot, joint, symbols
+from torchmask._compat import aot, dynamo, joint, symbols
+from torchmask._compile import effects
 from torchmask._compile.branches import harmless
-from torchmask._compile.branches.ops import ENTER, LEAVE, MARKER
+from torchmask._compile.branches.ops import ENTER, LEAVE, MARKER, TIE, enter, write_back
 from torchmask._compile.graph import side_of, tag_with_side
 from torchmask._compile.notes import DRAWS_DIFFER, Entry, Failure, entry_at
 from torchmask._compile.spread import in_turn, in_turn_along
+
+_GOES_STALE = "torchmask_goes_stale"
 
 
 def _is_tensor(node: Node) -> bool:
@@ -36,6 +39,21 @@ def _idle_index(tracer: joint.Tracer, node: Node, operand: Node, index: Tensor) 
         return in_turn_along(index, dims[operand], sizes[0])
     together = torch.broadcast_shapes(*(tracer.adopt(each).shape for each in dims))
     return in_turn(together, sizes, index.device)[list(dims).index(operand)].to(index.dtype)
+
+
+def mark_copies_that_go_stale(nodes: list[Node]) -> None:
+    """On dynamo's graph: a side's copy of a tensor that the code writes to later."""
+    writers = [x for x in nodes if x.target is not write_back and effects.effects_of(x).written]
+    for node in (each for each in nodes if each.target is enter):
+        later = (each for each in writers if each.graph is node.graph and each > node)
+        if effects.is_written(later, [dynamo.example_of(node.args[0])]):
+            joint.tag(node, _GOES_STALE, True)
+
+
+def _is_read_in_backward(node: Node) -> bool:
+    views = (each for each in node.users if getattr(each.target, "is_view", False))
+    readers = (x for x in node.users if _is_tensor(x) and x.target not in (ENTER, LEAVE, TIE))
+    return any(map(joint.is_backward, readers)) or any(map(_is_read_in_backward, views))
 
 
 class Sides:
@@ -115,6 +133,13 @@ class Sides:
         self._follow_users()
         forward = (each for each in self._nodes_on_sides() if not joint.is_backward(each))
         unknown = {each: side_of(each) for each in forward if not harmless.is_known(each)}
+        for node in self._graph.find_nodes(op="call_function", target=ENTER):
+            is_stale = joint.tag_of(node, _GOES_STALE) and not joint.is_backward(node)
+            if is_stale and _is_read_in_backward(node):
+                reason = "one side saves a tensor for backward, which is written afterwards"
+                yield Failure(
+                    entry_at(node, reason, "Give that side a clone() of it, made before."), []
+                )
         for node, side in (unknown | self._escaped).items():
             name = joint.called_as(node) or joint.written_as(node)
             reason = f"{name} could fail or have an effect on a side that is not taken"

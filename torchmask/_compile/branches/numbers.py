@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchmask._compat import symbols, variables
 from torchmask._compat.dynamo import example_of
@@ -62,6 +63,20 @@ def _is_a_bool(variable: Variable) -> bool:
     return isinstance(value, torch.SymBool) or getattr(value, "dtype", None) == torch.bool
 
 
+def _dtype_of_a_signed_power(a: Variable, b: Variable) -> torch.dtype | None:
+    """torch takes the base not to be negative, unless it is an int and the exponent a constant."""
+    base, exponent = (
+        variables.constant_of(x) if _number_in(x) is None else _number_in(x) for x in (a, b)
+    )
+    if not any(map(data_in, (a, b))) or statically_known_true(base >= 0):
+        return None
+    if isinstance(exponent, torch.SymInt) and statically_known_true(exponent >= 0):
+        return torch.int64 if isinstance(base, (int, torch.SymInt)) else torch.float64
+    is_whole = type(exponent) in (int, float) and exponent >= 0 and float(exponent).is_integer()
+    is_real = isinstance(base, torch.SymFloat) or type(exponent) is float
+    return torch.float64 if is_whole and is_real else None
+
+
 def _is_zero(tensor: Tensor) -> Any:
     return (tensor == 0).item()
 
@@ -90,6 +105,8 @@ class Numbers:
         is_whole_power = function is operator.pow and variables.constant_of(b) in range(9)
         if (function in _ON_TENSORS or is_whole_power) and any(map(_may_be_nan, (a, b))):
             return self._on_tensors(_ON_TENSORS.get(function, torch.pow), a, b)
+        if function is operator.pow and (dtype := _dtype_of_a_signed_power(a, b)):
+            return self._on_tensors(torch.pow, a, b, dtype=dtype)
         return own.call(_IDENTITIES.get(function, function), a, b) if bool in kinds else None
 
     def negation(self, variable: Variable) -> Variable:
@@ -113,9 +130,11 @@ class Numbers:
         symbols.limit_to_range_of(self._recorder.shape_env, example_of(number), [0, 1])
         return self._interpreter.variable_of(number)
 
-    def _on_tensors(self, function: Any, *operands: Variable) -> Variable:
-        emit, source = self._recorder.emit, data_in(next(filter(_may_be_nan, operands)))
-        device = self._recorder.device_of(source)  # type: ignore[arg-type]
+    def _on_tensors(
+        self, function: Any, *operands: Variable, dtype: torch.dtype = torch.float64
+    ) -> Variable:
+        emit, source = self._recorder.emit, next(filter(None, map(data_in, operands)))
+        device = self._recorder.device_of(source)
         numbers = (variables.node_of(x.realize()) or variables.constant_of(x) for x in operands)
-        tensors = [emit(ops.as_tensor, each, device, torch.float64) for each in numbers]
+        tensors = [emit(ops.as_tensor, each, device, dtype) for each in numbers]
         return self._interpreter.variable_of(emit(Tensor.item, emit(function, *tensors)))

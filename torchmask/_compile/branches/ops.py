@@ -157,7 +157,10 @@ def leave(x: Tensor, side: int) -> Tensor:
 
 @torch.enable_grad()
 def choose(taken: Tensor, first: Tensor, second: Tensor, sides: tuple[int, int]) -> Tensor:
-    return torch.where(taken, LEAVE(first, sides[0]), LEAVE(second, sides[1]))
+    """If the sides are laid out differently, any view of the result is possible."""
+    chosen = torch.where(taken, LEAVE(first, sides[0]), LEAVE(second, sides[1]))
+    is_alike = symbols.order_of_dims(first) == symbols.order_of_dims(second)
+    return chosen if is_alike else chosen.contiguous()
 
 
 def write_back(

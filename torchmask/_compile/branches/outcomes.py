@@ -65,7 +65,9 @@ class Merging:
             if join.has_unknown_effect(node):
                 name = getattr(node.target, "__name__", node.target)
                 reason = f"{name} has an effect, and would run on a side that is not taken"
-                raise Refusal(reason, "Move it out of the branch.", node)
+                raise Refusal(
+                    reason, "Move it out of the branch.", node if node.stack_trace else stack
+                )
         own = self._interpreter.activation
         registers, places = own.save(), [each for each in flags if each != RETURN]
         needed = {

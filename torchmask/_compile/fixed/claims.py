@@ -18,6 +18,16 @@ from torchmask._compile.graph import site_of
 from torchmask._compile.notes import entry_at
 
 
+def _is_about_storage(fact: Any) -> bool:
+    """For a scatter into n by n, torch checks that `(n - 1) * max(1, n) + n` elements of storage
+    are not negative. They are for n = 0, but no padded tensor lies in that storage."""
+    if not (isinstance(fact, (sympy.Ge, sympy.Le)) and 0 in fact.args):
+        return False
+    strides = {each for each in fact.atoms(symbols.Max) if 1 in each.args}
+    products = (x for x in fact.atoms(sympy.Mul) if strides.intersection(x.args))
+    return any(sum(bool(symbols.counts_in(x)) for x in each.args) > 1 for each in products)
+
+
 def _claims_of_tracing(
     cx: Context, facts: Iterable[Any], shape_env: Any, nodes: list[Node], sides: Sides
 ) -> Iterator[Claim]:
@@ -25,7 +35,8 @@ def _claims_of_tracing(
     of_dynamo = {symbols.current(shape_env, each) for each in cx.options.assumed_by_dynamo}
     for traced in {symbols.current(shape_env, each) for each in facts}:
         own = symbols.counts_in(traced)
-        if own and own <= set(counts.meanings):  # otherwise it is about code that is not padded
+        is_padded = own and own <= set(counts.meanings)
+        if is_padded and not _is_about_storage(traced):
             fact = counts.translate(traced)
             node = counts.last_origin(fact) or next(x for x in nodes if own & counts_at(x))
             side = sides.innermost(cx.sides_of_counts[each] for each in own)

@@ -45,7 +45,13 @@ def exact_quotient(a: Any, b: Any) -> Any:
 
 def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Python's own division by zero has its check, and that of a decomposition is never read."""
-    return lambda a, b: divide(a, torch.where(b == 0, 1, b) if isinstance(b, Tensor) else b)
+
+    def safely(a: Any, b: Any) -> Any:
+        if not isinstance(b, Tensor):
+            return divide(a, b)
+        return divide(a if isinstance(a, Tensor) else torch.full_like(b, a), b.where(b != 0, 1))
+
+    return safely
 
 
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {

@@ -98,6 +98,14 @@ class Plan:
         self._keep = functools.reduce(
             functools.partial(mapped, operator.or_), (self._need(x, readers) for x in self.results)
         )
+        self._require_no_later_write()
+
+    def _require_no_later_write(self) -> None:
+        """Eager code's backward would read the new values, or fail."""
+        product, operands = self.cone.product, list(map(example_of, self.nodes()))
+        for node in product.graph.nodes if example_of(product).requires_grad else ():
+            if node > product and effects.is_written([node], operands):
+                raise Obstacle(node, "one of its operands is written afterwards")
 
     def _moves(self, node: Node) -> Any:
         if (moves := self.cone.rows[node].moves) is None:

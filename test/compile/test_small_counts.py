@@ -1,0 +1,105 @@
+"""Under static=True, no assert fails where eager code runs, but for a user's own assumptions."""
+
+import math
+
+import comparison
+import pytest
+import torch
+from branching import compiled, masks, place_of, refusal_of
+from torch import nn
+from torch.nn import functional
+
+PROGRAMS = {
+    "logsumexp": lambda s: (s.logsumexp(-1).sum(), s.logsumexp(0).exp(), s.logsumexp((0, 1)).exp()),
+    "diagonal": lambda s: [(s.diagonal(k) * s.diagonal(k).cumsum(0)).sum() for k in (-1, 0, 2)],
+    "a square diagonal": lambda s: [(s @ s.T).diagonal(k).sum() for k in (0, 1)],
+    "NumPy's names": lambda s: s.logsumexp(axis=0, keepdims=True).exp(),
+    "powers": lambda s: s.sum() * (-1) ** len(s) + (len(s) - 3.0) ** 2.0,
+    "diff": lambda s: (s.diff(dim=0).square().sum(), s.diff(2, 0).square().sum()),
+    "roll": lambda s: s.roll(1, 0).cumsum(0).square().sum(),
+    "cummax": lambda s: s.detach().cummax(0).values.sum(),
+    "cumprod": lambda s: s.detach().cumprod(0).sum(),
+    "cdist": lambda s: torch.cdist(s, s + 1).sum(),
+    "logsigmoid": lambda s: functional.logsigmoid(s).sum(),
+    "pooling": lambda s: functional.adaptive_avg_pool2d(s.view(-1, 1, 2, 2), 1).sum(),
+    "attention": lambda s: functional.scaled_dot_product_attention(*[s[None, None]] * 3).sum(),
+    "median": lambda s: (s.detach() * 9).long().median(),
+    "a short index": lambda s: s.gather(1, s[1:].argsort(1)).sum(0),
+}
+
+
+def calls(*more):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(6, 4, generator=generator).double().requires_grad_()
+    return [(x, mask, *more) for mask in masks()]
+
+
+def assert_static(function, given):
+    verdict = comparison.verdict_on(function, given, static=True, backend="aot_eager")
+    assert verdict == comparison.PADDED
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_any_count(program):
+    assert_static(lambda x, m: program(x[m]), calls())
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_batch_norm_of_nothing_keeps_its_statistics(training):
+    layer = nn.BatchNorm1d(4).double().train(training)
+    assert_static(lambda x, m, layer: layer(x[m]).square().sum(0), calls(layer))
+
+
+def test_an_affine_grid_of_any_number_of_samples():
+    def step(x, m):
+        theta = torch.cat([x, x[:, :2]], 1)[m].view(-1, 2, 3)
+        return functional.affine_grid(theta, [len(theta), 1, 2, 3], align_corners=False).sum(0)
+
+    assert_static(step, calls())
+
+
+def test_an_unknown_shortcut_is_refused_and_the_advice_works():
+    @torch.compiler.allow_in_graph
+    def ones_for_nothing(s):
+        return s.sum(0) if s.numel() else s.new_ones(4)
+
+    def step(x, m):
+        return ones_for_nothing(x[m])
+
+    def guarded(x, m):
+        return ones_for_nothing(s) if len(s := x[m]) else x[0]
+
+    message = refusal_of(step, *calls()[0])
+    assert "another way in ones_for_nothing" in message and place_of(step, 1) in message
+    assert_static(guarded, calls())
+
+
+@pytest.mark.parametrize(
+    "of", [lambda n: n * 0.7 + n * 0.1, lambda n: abs(n * 0.7) * 10, lambda n: n // 0.1]
+)
+def test_arithmetic_that_torch_would_round_otherwise_keeps_its_break(of):
+    def step(x, m):
+        return x[:1] * int(of(len(x[m])))
+
+    given = [(torch.ones(10), torch.arange(10) < n) for n in (3, 10)]
+    assert comparison.verdict_on(step, given[:1], backend="aot_eager") == comparison.BROKEN
+    assert "round it otherwise" in refusal_of(step, *given[1])
+
+
+@pytest.mark.parametrize("to_integer", [int, math.floor, math.ceil, round])
+def test_an_integer_of_nan_is_an_error(to_integer):
+    step = compiled(lambda x, m: x * to_integer(x[m].mean().item()))
+    step(*calls()[0])
+    with pytest.raises(RuntimeError, match="cannot convert NaN"):
+        step(*calls()[1])
+
+
+def test_a_check_that_a_number_equals_a_size_keeps_its_message():
+    def step(x, m):
+        if m.sum().item() != len(x):
+            raise ValueError("a target is in no cluster")
+        return x.exp()
+
+    compiled(step)(*calls()[-1])
+    with pytest.raises(RuntimeError, match="a target is in no cluster"):
+        compiled(step)(*calls()[0])
