@@ -8,6 +8,7 @@ import torch
 from branching import compiled, masks, place_of, refusal_of
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 PROGRAMS = {
     "logsumexp": lambda s: (s.logsumexp(-1).sum(), s.logsumexp(0).exp(), s.logsumexp((0, 1)).exp()),
@@ -58,11 +59,12 @@ def test_an_affine_grid_of_any_number_of_samples():
     assert_static(step, calls())
 
 
-def test_an_unknown_shortcut_is_refused_and_the_advice_works():
-    @torch.compiler.allow_in_graph
-    def ones_for_nothing(s):
-        return s.sum(0) if s.numel() else s.new_ones(4)
+@torch.compiler.allow_in_graph
+def ones_for_nothing(s):
+    return s.sum(0) if s.numel() else s.new_ones(4)
 
+
+def test_an_unknown_shortcut_is_refused_and_the_advice_works():
     def step(x, m):
         return ones_for_nothing(x[m])
 
@@ -72,6 +74,14 @@ def test_an_unknown_shortcut_is_refused_and_the_advice_works():
     message = refusal_of(step, *calls()[0])
     assert "another way in ones_for_nothing" in message and place_of(step, 1) in message
     assert_static(guarded, calls())
+
+
+def test_a_checkpoint_keeps_both_errors_and_refusals():
+    def in_a_checkpoint(function):
+        return lambda x, m: checkpoint(lambda x: function(x[m]), x, use_reentrant=False)
+
+    assert_static(in_a_checkpoint(lambda s: s.norm(math.inf)), calls())
+    assert "another way" in refusal_of(in_a_checkpoint(ones_for_nothing), *calls()[0])
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,8 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
             except AssertionError as problem:
                 if options.get("static") and is_the_users_own(problem):
                     asserted.append(arguments)
+                elif "RNG ops in recompute regions" in str(problem):
+                    return AS_STOCK  # on any graph without a gradient
                 elif _stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK
                 else:

@@ -1,6 +1,7 @@
 """The modes and constructs that a case may run inside."""
 
 import copy
+import re
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -54,6 +55,9 @@ SETTINGS = {
     "branch": _on_a_side,
 }
 
+# verify's own would take the float64 sum of a side for the precision of all.
+TOLERANCES = {"autocast": {"rtol": 0.05, "atol": 0.02}, "branch": {"rtol": 1e-4, "atol": 1e-5}}
+
 
 def in_float32(arguments):
     """Autocast leaves float64 alone, and onnxruntime has few kernels for it."""
@@ -68,5 +72,10 @@ def in_float32(arguments):
 
 def applied_to(case):
     """Its program and its calls."""
+    # Eager code updates a norm's statistics again when it recomputes, and torch.compile does not.
+    if "checkpoint" in case.setting and re.search(
+        "(batch|instance)_?norm", case.name, re.IGNORECASE
+    ):
+        return case.program, case.calls
     calls = list(map(in_float32, case.calls)) if case.setting == "autocast" else case.calls
     return SETTINGS[case.setting](case.program), calls

@@ -47,11 +47,12 @@ def verdict_on(case, backend, reached=None):
     """static=True pads all that can be. Where it gives up, the default must still be right."""
     (program, calls), asserted = settings.applied_to(case), []
     run = {"function": program, "calls": calls, "backend": backend}
-    run |= {"rtol": 0.05, "atol": 0.02} if case.setting == "autocast" else {}
+    run |= settings.TOLERANCES.get(case.setting, {})
     verdict = comparison.verdict_on(**run, reached=reached, asserted=asserted, static=True)
     for arguments in asserted if case.length_of else ():
         length = case.length_of(arguments[0])
-        is_excused = length == 1 or _fails_in_backward(case.program, arguments)
+        is_short = length <= 1 + ("trap" in case.name)  # which has one interval fewer
+        is_excused = is_short or _fails_in_backward(case.program, arguments)
         assert is_excused, f"an assumption fails for {length} elements, which do not broadcast"
     gave_up = verdict.startswith((comparison.REFUSED, comparison.ASSERTED))
     if gave_up and backend == "aot_eager" and is_among(case, 5):

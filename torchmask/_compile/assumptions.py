@@ -31,6 +31,8 @@ _RIGHT_FOR_ANY_COUNT = {
         "fft_ifftshift",
     ),
     *("cdist", "scaled_dot_product_attention", "take", "_unsafe_masked_index_put_accumulate"),
+    *(f"{name}Backward" for name in ("Cummax", "Cummin", "MaxUnpool2D", "MaxUnpool3D")),
+    *("tensordot", "inner", "trapezoid", "trapz", "dropout", "dropout1d", "dropout2d", "dropout3d"),
     *("gather", "scatter", "scatter_add", "scatter_reduce"),
     *(f"{name}{rank}d" for name in ("max_unpool", "adaptive_avg_pool") for rank in (1, 2, 3)),
     *(f"{name}Backward" for name in ("Addmm", "Mm", "Cumsum", "Cumprod", "Prod", "Repeat", "Roll")),
@@ -42,7 +44,7 @@ _RIGHT_FOR_ANY_COUNT = {
 }
 # These test for them only to raise an error. Under static=True, an empty selection never reaches
 # those tests of a norm.
-_FAIL_OTHERWISE = {"batch_norm", "instance_norm", "group_norm", "gradient"}
+_FAIL_OTHERWISE = {"batch_norm", "instance_norm", "group_norm", "gradient", "pad"}
 _OF_SLICES = (symbols.Max, symbols.Min, symbols.FloorDiv)
 _ORDINARY_LENGTHS = (2, 3, 2**30)
 

@@ -177,14 +177,6 @@ def _user_checks(trace: Trace) -> list[tuple[Any, str]]:
     return [(fact, message) for _, fact, message in checks if fact is not None]
 
 
-def _messages_of(trace: Trace, nodes: list[Node]) -> list[tuple[Any, set[Any], str]]:
-    on_counts = _user_checks(trace)
-    sites = {
-        x: site_of(node) for node in reversed(nodes * bool(on_counts)) for x in counts_of(node)
-    }
-    return [(x, {sites.get(each) for each in symbols.counts_in(x)}, text) for x, text in on_counts]
-
-
 def _name_of_a_leaf(node: Node) -> str | None:
     value = dynamo.example_of(node)
     is_trained = getattr(value, "requires_grad", False) and value.is_leaf
@@ -201,7 +193,10 @@ def _with_the_pass(
         assumed_by_dynamo=[*symbols.assumptions(trace.frame.shape_env), *trace.guesses],
         generates_code=backend.then == "inductor",
         exports=backend.exports,
-        messages=_messages_of(trace, nodes),
+        messages=_user_checks(trace),
+        sites={
+            x: site_of(node) for node in reversed(nodes) for x in sorted(counts_of(node), key=str)
+        },
         guesses=trace.guesses,
     )
     inputs = module.graph.find_nodes(op="placeholder") if backend.explains else []

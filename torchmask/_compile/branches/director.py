@@ -50,6 +50,11 @@ def _is_empty(tensor: Tensor) -> Any:
     return tensor.numel() == 0
 
 
+def _of_nothing(empty: Tensor, *parameters: Tensor) -> Tensor:
+    """They get gradients of zeros."""
+    return sum((each.sum().to(empty.dtype) for each in parameters), empty.clone())
+
+
 def _are_equal(a: Tensor, b: Tensor) -> Any:
     return (a == b).all().item()
 
@@ -367,7 +372,7 @@ class Director:
             return None
         plain = variables.function_of(function)
         if plain in _NORMS and (args or "input" in kwargs):
-            self._branch_if_empty(args[0] if args else kwargs["input"])
+            return self._norm_if_empty([*(args or [kwargs["input"]]), *kwargs.values()])
         if kwargs:
             return None
         owner, name = variables.method_of(function) or (None, "")
@@ -420,10 +425,15 @@ class Director:
                 return result(emit(_are_equal if plain.__name__ == "equal" else _are_close, *nodes))
         return None
 
-    def _branch_if_empty(self, tensor: Variable) -> None:
-        node = variables.node_of(tensor)
-        if node and symbols.counts_in(example_of(node).shape):
-            self.paths.decide(self._recorder.emit(_is_empty, node))
+    def _norm_if_empty(self, operands: list[Variable]) -> Variable | None:
+        """Branches on that. None where the norm has something to work on."""
+        node, *others = map(variables.node_of, operands)
+        if not (node and symbols.counts_in(example_of(node).shape)):
+            return None
+        if not self.paths.decide(self._recorder.emit(_is_empty, node)):
+            return None
+        trained = (x for x in others if getattr(example_of(x), "requires_grad", False))
+        return self.interpreter.variable_of(self._recorder.emit(_of_nothing, node, *trained))
 
     def _branch_at_squeeze(self, tensor: Variable, *dims: Variable) -> None:
         """Its result has another rank if a count is 1."""

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from torchmask._compat import symbols
+from torchmask._compat import dynamo, joint, symbols
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed.context import Claim, Context
 from torchmask._compile.fixed.counts import Counts
@@ -32,7 +32,12 @@ def _claims_of_tracing(
     cx: Context, facts: Iterable[Any], shape_env: Any, nodes: list[Node], sides: Sides
 ) -> Iterator[Claim]:
     counts = cx.counts
-    of_dynamo = {symbols.current(shape_env, each) for each in cx.options.assumed_by_dynamo}
+    # Inside a checkpoint the counts get new symbols, so dynamo's facts show only in its asserts.
+    asserts = (
+        x.args[0] for x in nodes if x.target is dynamo.SIZE_ASSERT and not joint.is_backward(x)
+    )
+    asserted = (symbols.expression(x.meta["val"]) for x in asserts if isinstance(x, Node))
+    of_dynamo = {symbols.current(shape_env, x) for x in (*cx.options.assumed_by_dynamo, *asserted)}
     for traced in {symbols.current(shape_env, each) for each in facts}:
         own = symbols.counts_in(traced)
         is_padded = own and own <= set(counts.meanings)
@@ -41,6 +46,15 @@ def _claims_of_tracing(
             node = counts.last_origin(fact) or next(x for x in nodes if own & counts_at(x))
             side = sides.innermost(cx.sides_of_counts[each] for each in own)
             yield Claim(fact, node, side, assumed_by_torch=traced not in of_dynamo)
+
+
+def _under_new_symbols(cx: Context, guess: Any) -> list[Any]:
+    """A count that is made inside a checkpoint is known again only by its site."""
+    counts, lost = cx.counts, symbols.counts_in(guess) - set(cx.counts.meanings)
+    if len(lost) != 1 or (site := cx.options.sites.get(old := lost.pop())) is None:
+        return [guess]
+    made = ((new, counts.origins.get(own)) for new, own in counts.meanings.items())
+    return [guess, *(guess.xreplace({old: new}) for new, x in made if x and site_of(x) == site)]
 
 
 def open_claims(cx: Context, shape_env: Any, nodes: list[Node], sides: Sides) -> Iterator[Claim]:
@@ -58,7 +72,7 @@ def open_claims(cx: Context, shape_env: Any, nodes: list[Node], sides: Sides) ->
     guessed = [
         each._replace(guessed_for=asker)
         for fact, asker in cx.options.guesses.items()
-        for each in claims([fact])
+        for each in claims(_under_new_symbols(cx, fact))
     ]
     for group in (equalities, set(guessed), assumed - equalities):
         for claim in sorted(group, key=lambda each: (each.node, each.side, str(each.fact))):
@@ -72,7 +86,8 @@ def users_message(fact: Any, cx: Context, shape_env: Any) -> str | None:
     it is known by its selections."""
     counts = cx.counts
     sites = {site_of(counts.origins[x]) for x in fact.free_symbols if x in counts.origins}
-    for checked, its_sites, message in cx.options.messages:
+    for checked, message in cx.options.messages:
+        its_sites = {cx.options.sites.get(each) for each in symbols.counts_in(checked)}
         if isinstance(checked, sympy.Eq) == isinstance(fact, sympy.Eq) and its_sites == sites:
             now = symbols.current(shape_env, checked)
             if not symbols.counts_in(now) <= set(counts.meanings):

@@ -50,7 +50,8 @@ class Options:
     assumed_by_dynamo: list[Any]  # the facts under which the user's own code was traced
     generates_code: bool
     exports: bool
-    messages: list[tuple[Any, set[Any], str]]  # of the user's checks: the fact, and its sites
+    messages: list[tuple[Any, str]]  # of the user's checks, each with its fact
+    sites: dict[Any, Any]  # of each count, by dynamo's symbol
     guesses: dict[Any, str]  # each with the function that asked. Tracing backward adds to them.
 
 

@@ -4,6 +4,7 @@ spare rows. An index into a padded dimension is a position, and is turned into a
 import math
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -184,8 +185,10 @@ def _index_put(
 def _masked_index(cx: Context, x: Padded, mask: Padded, indices: Indices, fill: Any) -> Padded:
     indices, layouts = cx.aligned(indices)
     layouts = _indexed_dims(x, indices, layouts, x.layouts)[0]
-    mask = cx.broadcast_to(mask, layouts, cx.result.shape)
-    return Padded(cx.op(x.data, mask.filled(False), _all_slots(cx, x, indices), fill), layouts)
+    is_read = cx.broadcast_to(mask, layouts, cx.result.shape).filled(False)
+    if any(x.layouts):  # from nothing, it gives `fill`
+        is_read = is_read & (cx.tensor(sympy.Mul(*x.lengths)) > 0)
+    return Padded(cx.op(x.data, is_read, _all_slots(cx, x, indices), fill), layouts)
 
 
 @rule(joint.MASKED_PUT)
@@ -219,8 +222,16 @@ def _beside(cx: Context, dim: int, x: Padded, *others: Padded) -> list[Padded]:
     return operands
 
 
+def _claim_equal_in_a_decomposition(cx: Context, dim: int, x: Padded, index: Padded) -> None:
+    """Such as that of nll_loss, which leaves out eager code's check of the sizes."""
+    if not cx.name().startswith(("gather", "scatter")):
+        for other in _padded_beside(dim, x, index):
+            cx.claim_equal(x.lengths[other], index.lengths[other])
+
+
 @rule(aten.gather.default)
 def _gather(cx: Context, x: Padded, dim: int, index: Padded, **options: Any) -> Padded:
+    _claim_equal_in_a_decomposition(cx, dim, x, index)
     for other in _padded_beside(dim, x, index):  # there the index may be the shorter
         x = cx.by_position(x, other, cx.layout_at(index, other))
     data = x.data.gather(dim, _slots(cx, x, dim, index, may_be_negative=False))
@@ -244,6 +255,7 @@ def _scatter(
     cx: Context, x: Padded, dim: int, index: Padded, values: Any, *args: Any, **options: Any
 ) -> Padded:
     """In each dimension, the index may be shorter than the other operands."""
+    _claim_equal_in_a_decomposition(cx, dim, x, index)
     is_shorter = False
     for other in _padded_beside(dim, x, index):
         target, length = cx.layout_at(x, other), index.lengths[other]
