@@ -126,9 +126,26 @@ def writes_through_flatten(x, m, state):
     return x + 0
 
 
-@each_of(asks_whether_it_is_the_other, writes_through_flatten)
+def asks_for_requires_grad(x, m, state):
+    is_warm, state.other = state.total.requires_grad, state.total
+    state.total = x[:4].view(2, 2).float() if m.any() else torch.zeros(2, 2)
+    return x * is_warm
+
+
+def swaps_two_buffers(x, m, state):
+    state.total.add_(1)
+    result = state.snapshot * 1
+    state.total, state.other = state.other, state.total
+    if m.any():
+        state.snapshot = state.total
+    return result
+
+
+@each_of(
+    asks_whether_it_is_the_other, writes_through_flatten, asks_for_requires_grad, swaps_two_buffers
+)
 def test_what_the_next_call_would_see_is_refused(function):
-    state = State(total=torch.zeros(2, 2), other=torch.ones(2, 2))
+    state = State(total=torch.zeros(2, 2), other=torch.ones(2, 2), snapshot=torch.ones(2, 2))
     assert "this branch stores" in refusal_of(function, vector(), masks()[0], state)
 
 

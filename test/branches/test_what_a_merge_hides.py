@@ -105,6 +105,28 @@ def test_requires_grad_that_one_side_sets_by_a_write_is_refused():
     assert "requires_grad" in message and place_of(step, 2) in message
 
 
+def test_a_view_that_one_sides_strides_forbid_is_refused():
+    def step(x, m):
+        return (x.expand(2, 6) if m.any() else x.repeat(2, 1)).view(-1) * 1
+
+    assert "view" in refusal_of(step)
+
+
+def test_a_module_may_assign_its_buffers_on_a_side_and_after_a_merge():
+    class Meter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()).double())
+
+        def forward(self, x, m):
+            if m.any():
+                self.steps += 1
+            self.mean = x[m].mean().detach() if m.any() else self.mean
+            return x * self.steps + self.mean
+
+    assert_static(lambda x, m, meter: meter(x, m), calls(Meter()))
+
+
 class Attach(torch.autograd.Function):
     """As an auxiliary loss is attached to an activation."""
 

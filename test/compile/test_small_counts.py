@@ -17,6 +17,7 @@ PROGRAMS = {
     "NumPy's names": lambda s: s.logsumexp(axis=0, keepdims=True).exp(),
     "powers": lambda s: s.sum() * (-1) ** len(s) + (len(s) - 3.0) ** 2.0,
     "diff": lambda s: (s.diff(dim=0).square().sum(), s.diff(2, 0).square().sum()),
+    "trapezoid": lambda s: torch.trapezoid(s, dx=0.5, dim=0) * math.cos(len(s)),
     "roll": lambda s: s.roll(1, 0).cumsum(0).square().sum(),
     "cummax": lambda s: s.detach().cummax(0).values.sum(),
     "cumprod": lambda s: s.detach().cumprod(0).sum(),

@@ -170,6 +170,10 @@ def _write(owner: Any, fields: Fields) -> None:
             own[name] = _copied(value)
 
 
+def _by_key(items: Any) -> dict[Any, Any]:
+    return items if is_a(items, dict) else dict(enumerate(items))
+
+
 class Originals:
     """The caller's containers as they were when the trace first met them."""
 
@@ -253,14 +257,17 @@ class Heap:
     def tensors(self) -> list[Variable]:
         return [each for each, _ in self.objects.values() if is_a(each, kinds.TensorVariable)]
 
-    def tensors_at_the_start(self, load: Callable[[Variable, str], Any]) -> list[Variable]:
-        """Those that the caller's changed attributes and containers held before the call."""
-        changed = filter(is_the_callers, self.attributes)
-        found = [load(owner, name) for owner in changed for name in self.attributes[owner]]
+    def changed_places(self, load: Callable[[Variable, str], Any]) -> list[tuple[Any, Any]]:
+        """What the caller's attributes and items held before the call, and hold now, or None."""
+        stores = ((x, own) for x, own in self.attributes.items() if is_the_callers(x))
+        found = [(load(owner, name), new) for owner, own in stores for name, new in own.items()]
         for key in self.objects.keys() & self._originals.by_id.keys():
-            items = (self._originals.by_id[key][1] or {}).get("items", ())
-            found += items.values() if is_a(items, dict) else items
-        return [each for each in map(unwrapped, found) if is_a(each, kinds.TensorVariable)]
+            old, new = (
+                _by_key((each[key][1] or {}).get("items", ()))
+                for each in (self._originals.by_id, self.objects)
+            )
+            found += [(value, new.get(place)) for place, value in old.items()]
+        return found
 
     def replace_items(self, effects: Any, change: Callable[[Variable], Variable]) -> None:
         """In lists, tuples, dicts and attributes."""

@@ -126,6 +126,12 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return x.logsumexp(dims, keepdim)
 
 
+def trapezoid(y: Tensor, *, dx: Any = 1, dim: int = -1) -> Tensor:
+    """torch's own reads the first element."""
+    y = y.movedim(dim, 0)
+    return (y[1:] + y[:-1]).sum(0) * (dx / 2)
+
+
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     """For a selection of samples. The grid of the identity has the coordinates to transform."""
     count = torch.scalar_tensor(theta.shape[0], dtype=torch.int64, device=theta.device)
@@ -197,6 +203,8 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
         found = logsumexp if is_usual else None
     elif name == "masked_select" and not broadcasts_to(values[-1].shape, values[0].shape):
         found = masked_select
+    elif name in ("trapezoid", "trapz") and len(values) == 1 and symbols.counts_in(values[0].shape):
+        found = trapezoid if len(node.args) == 1 and values[0].dtype != torch.bool else None
     elif name == "diff" and symbols.counts_in([getattr(each, "shape", ()) for each in values]):
         found = diff if example_of(_argument(node, 1, "n")) in (None, *range(9)) else None
     elif node.target is functional.affine_grid and symbols.counts_in(values[0].shape[:1]):

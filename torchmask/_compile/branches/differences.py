@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import sympy
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.fx import Node
 
 from torchmask._compat import fake, symbols
@@ -14,18 +15,20 @@ from torchmask._compat.writes import Memory
 from torchmask._compile import effects
 from torchmask._compile.branches.aliases import Aliases
 from torchmask._compile.branches.observable import Aspect
+from torchmask._compile.branches.ops import dense_strides
 
 Difference = tuple[Site, Aspect]
 _LARGE = sympy.Integer(1021)
 
 
-def _layout_of(tensor: Tensor) -> Any:
+def _as_number(size: Any) -> Any:
     """Each side has its own symbols for the counts, so all of those stand for one number."""
-    steps = list(map(symbols.expression, (*tensor.stride(), tensor.storage_offset())))
-    if not symbols.counts_in(tensor):
-        return steps, tensor.is_conj(), tensor.is_neg()
-    counts = dict.fromkeys(symbols.counts_in(tensor), _LARGE)
-    return [each.xreplace(counts) for each in steps], tensor.is_conj(), tensor.is_neg()
+    return symbols.expression(size).xreplace(dict.fromkeys(symbols.counts_in(size), _LARGE))
+
+
+def _layout_of(tensor: Tensor) -> Any:
+    steps = [_as_number(each) for each in (*tensor.stride(), tensor.storage_offset())]
+    return steps, tensor.is_conj(), tensor.is_neg()
 
 
 def aspects_that_differ(tensors: list[Tensor]) -> set[Aspect]:
@@ -34,8 +37,23 @@ def aspects_that_differ(tensors: list[Tensor]) -> set[Aspect]:
     return {x for x, read in readers.items() if any(read(tensors[0]) != read(y) for y in tensors)}
 
 
+def aspects_lost_by_a_copy(tensor: Tensor, aliases: Aliases) -> set[Aspect]:
+    """For one that may be a side's copy of an outer tensor, or a view of that."""
+    original = aliases.original(tensor)
+    found = {Aspect.ORIGIN} if aliases.is_in_a_copy(tensor) else set()
+    if original is not tensor:
+        found |= {Aspect.IDENTITY, *[Aspect.TYPE] * isinstance(original, nn.Parameter)}
+    return found
+
+
 def _has_an_order(tensor: Tensor) -> bool:
     return sum(symbols.expression(size) != 1 for size in tensor.shape) > 1
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    dense = dense_strides(tensor.shape, range(tensor.dim()))
+    pairs = zip(tensor.stride(), dense, tensor.shape, strict=True)
+    return all(_as_number(n) == 1 or _as_number(a) == _as_number(b) for a, b, n in pairs)
 
 
 class Differences:
@@ -43,6 +61,7 @@ class Differences:
         self._aliases = aliases
         self._by_memory: dict[Memory, set[Difference]] = defaultdict(set)
         self._view_or_copy: dict[Memory, set[Difference]] = defaultdict(set)  # as a layout decides
+        self._may_fail: dict[tuple[Memory, str], set[Difference]] = {}  # a view, or a write
         self._alive: list[Tensor] = []  # so that their memory is not given to another
         self.relied_on: set[Difference] = set()  # by a node
 
@@ -50,6 +69,14 @@ class Differences:
         if found := set(found):
             self._by_memory[self._aliases.memory(tensor)] |= found
             self._alive.append(tensor)
+
+    def note_strides(self, merged: Tensor, sources: list[Tensor], site: Site) -> None:
+        """Eager code may raise for one side's strides, where the merged ones do."""
+        memory, layout = self._aliases.memory(merged), {(site, Aspect.LAYOUT)}
+        if any(_has_an_order(x) and not _is_row_major(x) for x in sources):
+            self._may_fail[memory, "view"] = layout
+        if any(0 in map(symbols.expression, x.stride()) for x in sources):
+            self._may_fail[memory, "write"] = layout
 
     def of(self, values: Iterable[Any], *aspects: Aspect) -> set[Difference]:
         tensors = filter(fake.is_plain_example, values if self._by_memory else ())
@@ -64,7 +91,11 @@ class Differences:
         layouts, gradients = (self.of(operands, x) for x in (Aspect.LAYOUT, Aspect.GRADIENT))
         for each in written:
             self.relied_on |= self._view_or_copy.get(self._aliases.memory(each), set())
+            self.relied_on |= self._may_fail.get((self._aliases.memory(each), "write"), set())
             self.note(each, gradients if each.requires_grad else ())
+        for view in (each for each in record.calls if each.op is torch.ops.aten.view.default):
+            viewed = self._aliases.memory(view.arguments["self"])
+            self.relied_on |= layouts & self._may_fail.get((viewed, "view"), set())
         if any("as_strided" in str(each.op) for each in record.calls):
             self.relied_on |= layouts
         for each in filter(fake.is_plain_example, () if written else symbols.tree_leaves(result)):

@@ -21,7 +21,7 @@ from torchmask._compat.variables import Variable
 from torchmask._compat.writes import memory_of
 from torchmask._compile import effects
 from torchmask._compile.branches import logs, looking
-from torchmask._compile.branches.differences import Difference
+from torchmask._compile.branches.differences import Difference, aspects_lost_by_a_copy
 from torchmask._compile.branches.known import Known
 from torchmask._compile.branches.lasting import Lasting
 from torchmask._compile.branches.loops import Loops, Turn
@@ -296,7 +296,9 @@ class Director:
 
     def _compare_identities(self, own: Activation) -> None:
         aliases = self.merging.aliases
-        a, b = (example_of(variables.built_node_of(each)) for each in own.stack[-2:])
+        if any(variables.constant_if_built(each) is None for each in own.stack[-2:]):
+            return
+        a, b = (example_of(variables.node_of(each)) for each in own.stack[-2:])
         if not (fake.is_plain_example(a) and fake.is_plain_example(b)):
             return
         self._keep_apart({(site, Aspect.IDENTITY) for site in aliases.sites_between(a, b)})
@@ -308,17 +310,15 @@ class Director:
     # What a merge hides
 
     def _look_at(self, looks: Iterable[looking.Look]) -> None:
+        own, aliases = self.interpreter.activation, self.merging.aliases
         for variable, aspects in looks:
-            value = example_of(variables.built_node_of(variable))
-            if not (aspects and fake.is_plain_example(value)):
+            aspects = aspects - looking.harmless_in(own.code)
+            value = example_of(variables.node_of(variable)) if aspects else None
+            if not fake.is_plain_example(value):
                 continue
             self.lasting.note_look(value, aspects)
-            of_the_object = aspects - {Aspect.LAYOUT, Aspect.GRADIENT}
-            is_a_stand_in = self.merging.aliases.original(value) is not value
-            if (of_the_object and is_a_stand_in) or (
-                Aspect.ORIGIN in aspects and self.merging.aliases.is_in_a_copy(value)
-            ):
-                self.interpreter.activation.arrive()
+            if aspects & aspects_lost_by_a_copy(value, aliases):
+                own.arrive()
                 reason = "one side of a branch asks which tensor this is, or how it was made"
                 raise Refusal(reason, "Ask that before the branch.")
             self._keep_apart(self.merging.differences.of([value], *aspects))

@@ -174,6 +174,8 @@ class Join:
         aspects = aspects | self._unless_kept_apart(aspects_that_differ([merged, *sources]))
         inherited = self._differences.of(sources, *Aspect)
         self._aliases.note_merge(node, sources, self._site)
+        if Aspect.LAYOUT in aspects:
+            self._differences.note_strides(merged, sources, self._site)
         self._differences.note(merged, inherited | {(self._site, each) for each in aspects})
 
     def _with_one_shape(self, nodes: list[Node], sides: list[Side]) -> list[Node]:

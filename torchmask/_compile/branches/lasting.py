@@ -85,7 +85,10 @@ class Lasting:
         if not (self._looked_at or written.intersection(self._names)):
             return set()
         load = self._interpreter.activation.attribute_at_the_start
-        replaced = _memories_of(heap.tensors_at_the_start(load)) - stored
+        places = (
+            (_memories_of([old]), _memories_of([new])) for old, new in heap.changed_places(load)
+        )
+        replaced = {memory for old, new in places for memory in old - new}
         seen = {aspect for each in replaced for aspect in self._looked_at.get(each, ())}
 
         def lives_on(memory: Memory, beside: Memory) -> bool:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ Look = tuple[Variable, set[Aspect]]
 _IDENTITY = {Aspect.IDENTITY}
 _BY_IDENTITY = (id, hash, set, frozenset, operator.is_, operator.is_not, operator.contains)
 _SEARCHES = ("get", "pop", "setdefault", "fromkeys", "add", "discard", "remove", "index", "count")
+
+
+def harmless_in(code: CodeType) -> set[Aspect]:
+    """A module that is assigned a tensor asks it for marks that only a new buffer needs."""
+    is_torchs = code.co_filename in (torch.nn.modules.module.__file__, torch.nn.parameter.__file__)
+    return _IDENTITY if is_torchs else set()
 
 
 def _with_their_items(given: list[Variable]) -> list[Variable]:

@@ -81,7 +81,10 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
     "FloorToInt": lambda value: value.floor().long(),
     "CeilToInt": lambda value: value.ceil().long(),
     "RoundToInt": lambda value: value.round().long(),
-    **{f"OpaqueUnaryFn_{name}": getattr(torch, name) for name in ("sqrt", "exp", "log", "log2")},
+    **{
+        f"OpaqueUnaryFn_{name}": getattr(torch, name)
+        for name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tanh", "atan")
+    },
 }
 
 
@@ -132,7 +135,8 @@ class Counts:
         if name in _UNARY:
             return _UNARY[name](*operands)
         if name not in _FOLDS:
-            raise Refusal(f"a count goes through {name}", "Use mask.sum(), which is a tensor.")
+            reason = f"a count goes through {name.removeprefix('OpaqueUnaryFn_')}"
+            raise Refusal(reason, "Use mask.sum(), which is a tensor.")
         if any(isinstance(each, float) for each in operands) or (
             name == "Pow" and formula.exp.is_negative
         ):
