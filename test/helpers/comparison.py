@@ -82,7 +82,7 @@ def _kind_of(difference):
     return "a crash" if is_compiler_crash(difference.__cause__) else "an error"
 
 
-def _stock_fails_alike(function, calls, options, ours):
+def stock_fails_alike(function, calls, options, ours):
     """An error, or the lack of one, is excused if torch.compile has it. A wrong value never is."""
     if _kind_of(ours) == "a wrong value":
         return False
@@ -135,7 +135,7 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
                     asserted.append(arguments)
                 elif "RNG ops in recompute regions" in str(problem):
                     return AS_STOCK  # on any graph without a gradient
-                elif _stock_fails_alike(function, calls[: index + 1], options, problem):
+                elif stock_fails_alike(function, calls[: index + 1], options, problem):
                     return AS_STOCK
                 else:
                     raise AssertionError(f"call {index}: {str(problem)[:700]}") from problem

@@ -33,6 +33,12 @@ TAKE_NO_LAYOUT = {
 }
 # These have no tensor operand either, and take whichever layout of the right length is at hand.
 PICK_A_LAYOUT = {f"pointwise._{name}" for name in ("empty", "full", "iota", "random")}
+LEFT_OUT = {
+    **dict.fromkeys(["normal with out", "multinomial with out"], "a dead draw makes its `out`"),
+    "linalg.matrix_rank.hermitian with out": "torch.compile never writes that `out`",
+    "nn.MultiLabelMarginLoss": "of nothing it is not defined, and torch traces another shape",
+    "index_add in place, sample 0, tail": "eager code lets any index into nothing pass",
+}
 
 
 def is_among(case, one_in):
@@ -45,10 +51,22 @@ def _fails_in_backward(program, arguments):
 
 def verdict_on(case, backend, reached=None):
     """static=True pads all that can be. Where it gives up, the default must still be right."""
+    if reason := next((x for start, x in LEFT_OUT.items() if case.name.startswith(start)), None):
+        return f"left out: {reason}"
     (program, calls), asserted = settings.applied_to(case), []
     run = {"function": program, "calls": calls, "backend": backend}
     run |= settings.TOLERANCES.get(case.setting, {})
-    verdict = comparison.verdict_on(**run, reached=reached, asserted=asserted, static=True)
+    try:
+        verdict = comparison.verdict_on(**run, reached=reached, asserted=asserted, static=True)
+    except AssertionError as error:
+        # Stock may owe an error to its graph break, or to doing without inductor's decompositions.
+        by_positions = [(calls[0][0].nonzero()[:, 0], *calls[0][1:])]
+        options, problem = {"backend": "aot_eager_decomp_partition"}, error.__cause__
+        if str(error).startswith("call 0") and comparison.stock_fails_alike(
+            case.program, by_positions, options, problem
+        ):
+            return comparison.AS_STOCK
+        raise
     for arguments in asserted if case.length_of else ():
         length = case.length_of(arguments[0])
         is_short = length <= 1 + ("trap" in case.name)  # which has one interval fewer

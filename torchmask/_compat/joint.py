@@ -234,27 +234,30 @@ def tag_of(node: Node, name: str) -> Any:
     return node.meta.get("custom", {}).get(name)
 
 
-def called_as(node: Node) -> str:
-    """The name of the function or method that the user called, of which `node` is a part."""
-    return _name_of(_last_called_in(node.meta))
-
-
 def _name_of(target: Any) -> str:
     return str(getattr(target, "__name__", target)).split(".")[0]
 
 
-def _last_called_in(meta: dict[str, Any]) -> Any:
-    return (meta.get("source_fn_stack") or [("", "")])[-1][1]
+def called_as(node: Node) -> str:
+    """The name of the function, method or module that the user called, of which `node` is a part."""
+    return _name_of((node.meta.get("source_fn_stack") or [("", "")])[-1][1])
 
 
-def running_function(node: Node | None) -> str:
-    """The name of what is being traced: dynamo's `node`, or else what AOT autograd is at. A
-    backward formula goes by the name of its autograd node, such as MmBackward."""
-    if formula := torch._C._current_autograd_node():
-        return formula.name().rstrip("0123456789")
-    target = node.target if node else _last_called_in(torch.fx.traceback.get_current_meta())
-    is_a_namesake = (getattr(target, "__module__", None) or "").startswith("torch.masked")
-    return "masked." * is_a_namesake + _name_of(target)
+def function_of(node: Node) -> str:
+    """The name of what a node of dynamo's graph calls."""
+    is_a_namesake = (getattr(node.target, "__module__", None) or "").startswith("torch.masked")
+    return "masked." * is_a_namesake + _name_of(node.target)
+
+
+def running_tag(name: str) -> Any:
+    """Of the node of dynamo's graph that AOT autograd is tracing."""
+    return torch.fx.traceback.get_current_meta().get("custom", {}).get(name)
+
+
+def running_formula() -> str | None:
+    """The name of the autograd node whose backward is being traced, such as MmBackward."""
+    formula = torch._C._current_autograd_node()
+    return formula.name().rstrip("0123456789") if formula else None
 
 
 def written_as(node: Node) -> str:

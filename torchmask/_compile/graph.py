@@ -17,6 +17,7 @@ from torchmask._compat.frames import Site
 from torchmask._compile import effects
 from torchmask._library import has_kernels
 
+FUNCTION = "torchmask_function"  # a tag with the name of what a node of dynamo's graph calls
 _PURE_NAMESPACES = ("aten", "prims", "torchmask", "torchmask_branches")  # but for random ones
 _MASK_OPERATORS = [
     getattr(operator, name)

@@ -116,14 +116,14 @@ def diff(
     return x.movedim(0, dim)
 
 
-def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None) -> Tensor:
     """torch's own takes a maximum, which needs an element."""
     dims = [each % input.dim() for each in ([dim] if isinstance(dim, int) else dim)]
     x = input if input.is_floating_point() or input.is_complex() else input * 1.0
     for each in dims:
         if symbols.counts_in(x.shape[each]):
             x = functional.pad(x, [0, 0] * (x.dim() - 1 - each) + [0, 1], value=-torch.inf)
-    return x.logsumexp(dims, keepdim)
+    return torch.logsumexp(x, dims, keepdim, out=out)
 
 
 def trapezoid(y: Tensor, *, dx: Any = 1, dim: int = -1) -> Tensor:
@@ -227,5 +227,5 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
         found = pad if symbols.counts_in([example_of(each) for each in node.args[3:]]) else None
     elif fixes_bincounts and has_a_minlength(node):
         found = bincount
-    if found and "out" not in node.kwargs:
+    if found and (found is logsumexp or "out" not in node.kwargs):
         node.op, node.target = "call_function", _with_numpys_names(found, node)

@@ -22,7 +22,7 @@ from torchmask._compat.frames import Frame, Site
 from torchmask._compile import assumptions, causes, effects
 from torchmask._compile.branches.director import Director
 from torchmask._compile.decisions import Verdict
-from torchmask._compile.graph import counts_of, site_of, tag_with_site
+from torchmask._compile.graph import FUNCTION, counts_of, site_of, tag_with_site
 from torchmask._compile.notes import (
     DRAWS_DIFFER,
     STATIC_REFUSAL,
@@ -69,7 +69,7 @@ class Trace:
         self.waits: list[Entry] = []
         self.waits_elsewhere: list[Entry] = []
         self.guesses: dict[Any, str] = {}  # each fact, with the function that asked about it
-        self._running: Node | None = None
+        self._running = ""  # the function that dynamo traces
         self._remaining: list[Entry] = []
         self._failures: list[Failure] = []
         self._unfinished_operands: Any = None  # of a node that has failed
@@ -148,7 +148,7 @@ class Trace:
             substitute(node, fixes_bincounts=False)
         if assumptions.is_python_on_numbers(node, joint.leaves(operands)):
             self.frame.in_operator = False
-        self._unfinished_operands, self._running = operands, node
+        self._unfinished_operands, self._running = operands, joint.function_of(node)
         recorded = functools.partial(effects.record, node, run)
         result = self.branches.evaluate(node, operands, recorded) if self.branches else recorded()
         self._unfinished_operands = None
@@ -159,6 +159,8 @@ class Trace:
         if not symbols.has_counts(self.frame.shape_env):
             return
         given, counts = map(symbols.original_counts_in, (operands, [operands, result]))
+        if counts:
+            joint.tag(node, FUNCTION, self._running)
         if node in self.captured or counts - given:  # with fullgraph=True, dynamo captures too
             tag_with_site(node, self.frame.current_site())
             self._first_selection = self._first_selection or self.frame.current_stack()
@@ -193,7 +195,8 @@ class Trace:
 
     def _decide_guard(self, condition: Any) -> symbols.Answer | None:
         if not self._is_in_python:
-            asker = joint.running_function(None if self.has_reached_backend else self._running)
+            asker = joint.running_tag(FUNCTION) if self.has_reached_backend else self._running
+            asker = joint.running_formula() or asker or "an operator"
             answer = assumptions.for_an_operator(condition, asker)
             if answer and answer.is_a_guess:
                 self.guesses[symbols.fact_of(condition, answer.truth)] = asker

@@ -21,7 +21,7 @@ from torchmask._compile.fixed.conform import conform
 from torchmask._compile.fixed.context import Context, Options, is_dynamic
 from torchmask._compile.fixed.groups import Group, first_equal_nodes
 from torchmask._compile.fixed.layout import Padded
-from torchmask._compile.graph import side_of, tag_with_side
+from torchmask._compile.graph import FUNCTION, side_of, tag_with_side
 from torchmask._compile.notes import ASSUMED, USE_PACK, USE_STATIC, Entry, Refusal, entry_at
 
 _NUMBERS = (*symbols.SYMBOLIC, int, float)
@@ -158,7 +158,7 @@ class Walk:
                 cx.checks.require(fact, users_message(fact, cx, shape_env) or wording + ASSUMED)
 
     def _fail_for_a_guess(self, node: Node, asker: str, wording: str) -> None:
-        calls = (x for x in self._group_of[node].nodes if joint.called_as(x) == asker)
+        calls = (x for x in self._group_of[node].nodes if joint.tag_of(x, FUNCTION) == asker)
         reason = f"torch takes another way in {asker} for few elements, so {wording}"
         self.fail(
             next(calls, node), reason, _CHECK_THE_COUNT if self._cx.options.static else USE_PACK
