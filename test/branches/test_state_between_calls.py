@@ -141,11 +141,30 @@ def swaps_two_buffers(x, m, state):
     return result
 
 
+def replaces_a_tuple(x, m, state):
+    (held,) = state.held
+    held += 1
+    state.held = (state.other if m.any() else held * 0.5,)
+    return state.other * 1
+
+
+def looks_through_other_operators(x, m, state):
+    is_warm = (state.total * 1).requires_grad
+    state.total = (x[:4].view(2, 2).float() if m.any() else torch.zeros(2, 2)) * 0.5
+    return x * is_warm
+
+
 @each_of(
-    asks_whether_it_is_the_other, writes_through_flatten, asks_for_requires_grad, swaps_two_buffers
+    replaces_a_tuple,
+    looks_through_other_operators,
+    asks_whether_it_is_the_other,
+    writes_through_flatten,
+    asks_for_requires_grad,
+    swaps_two_buffers,
 )
 def test_what_the_next_call_would_see_is_refused(function):
     state = State(total=torch.zeros(2, 2), other=torch.ones(2, 2), snapshot=torch.ones(2, 2))
+    state.held = (torch.zeros(2, 2),)
     assert "this branch stores" in refusal_of(function, vector(), masks()[0], state)
 
 

@@ -200,6 +200,16 @@ def test_a_write_that_autograd_is_not_told_of_after_a_side_has_saved_the_tensor(
     assert "written afterwards" in refusal_of(step, vector(), masks()[0], vector(1))
 
 
+def test_a_write_to_a_merged_tensor_that_one_side_has_saved():
+    def step(x, m, saves):
+        y = (x.exp() if saves else x * 3) if m.any() else x * 2
+        y += 1
+        return y
+
+    assert_static(step, calls(False))
+    assert "written afterwards" in refusal_of(step, *calls(True)[0])
+
+
 def test_explain_names_the_parameters_that_may_get_zeros():
     class Experts(nn.Module):
         def __init__(self):

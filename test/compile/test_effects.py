@@ -95,6 +95,16 @@ def test_a_head_whose_weight_is_written_before_backward():
     assert not report.rewritten and "written afterwards" in report.hints[0].reason
 
 
+def test_a_head_keeps_the_error_for_a_write_to_what_backward_needs():
+    def step(hidden, weight, target):
+        return functional.cross_entropy((hidden @ weight.T).tanh().mul_(3), target)
+
+    hidden, weight = (torch.randn(n, 4).requires_grad_() for n in (8, 256))
+    compiled = torchmask.compile(step, backend="aot_eager", head_capacity=4)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        compiled(hidden, weight, torch.tensor([1, -100] * 4)).backward()
+
+
 def test_a_source_that_is_detached_in_place_after_its_selection():
     def step(x, m):
         kept = (doubled := x * 2)[m]

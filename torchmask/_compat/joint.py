@@ -239,7 +239,7 @@ def _name_of(target: Any) -> str:
 
 
 def called_as(node: Node) -> str:
-    """The name of the function, method or module that the user called, of which `node` is a part."""
+    """The name of the function or module that the user called, of which `node` is a part."""
     return _name_of((node.meta.get("source_fn_stack") or [("", "")])[-1][1])
 
 

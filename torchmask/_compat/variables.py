@@ -106,6 +106,18 @@ def number_node_of(variable: Variable) -> Node | None:
     return variable.proxy.node if type(variable) is kinds.SymNodeVariable else None
 
 
+def source_of(variable: Variable | None) -> Any:
+    """How the caller's objects lead to it, or None."""
+    return vars(variable).get("source") if variable is not None else None
+
+
+def holders_of(source: Any) -> Iterator[Any]:
+    """A source, and those that lead to it."""
+    while source is not None:
+        yield source
+        source = getattr(source, "base", None)
+
+
 def has_attribute_from_now_on(value: Any, source: Any, name: str) -> bool:
     """For an input. The graph is guarded on the answer."""
     check = guards.GuardBuilder.HASATTR

@@ -11,7 +11,7 @@ from torchmask._compat import aot, dynamo, joint, modes, symbols
 from torchmask._compat.faults import own_code, passing_on
 from torchmask._compile import hazards, host_reads, recompute, serving
 from torchmask._compile.branches.gating import Sides, mark_copies_that_go_stale
-from torchmask._compile.branches.lasting import marking_numbers
+from torchmask._compile.branches.stored_numbers import marking_numbers
 from torchmask._compile.fixed.context import Options
 from torchmask._compile.fixed.pad import pad
 from torchmask._compile.gradients import gate_gradients, tie_gradients
@@ -42,7 +42,7 @@ def _nodes_in(module: GraphModule) -> list[Node]:
 def compile_graph(
     trace: Trace, module: GraphModule, inputs: list[Any], compiler: Compiler
 ) -> Callable[..., Any]:
-    numbers = trace.branches.lasting.places_of_numbers(module.graph) if trace.branches else []
+    numbers = trace.branches.stored_numbers.places_in(module.graph) if trace.branches else []
     compiled = _through_the_stages(trace, module, inputs, compiler)
     if numbers and not trace.backend.exports:
         compiled = marking_numbers(compiled, numbers)

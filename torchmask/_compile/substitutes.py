@@ -204,7 +204,7 @@ def substitute(node: Node, fixes_bincounts: bool) -> None:
     elif name == "masked_select" and not broadcasts_to(values[-1].shape, values[0].shape):
         found = masked_select
     elif name in ("trapezoid", "trapz") and len(values) == 1 and symbols.counts_in(values[0].shape):
-        found = trapezoid if len(node.args) == 1 and values[0].dtype != torch.bool else None
+        found = trapezoid if len(node.args) == 1 and values[0].is_floating_point() else None
     elif name == "diff" and symbols.counts_in([getattr(each, "shape", ()) for each in values]):
         found = diff if example_of(_argument(node, 1, "n")) in (None, *range(9)) else None
     elif node.target is functional.affine_grid and symbols.counts_in(values[0].shape[:1]):

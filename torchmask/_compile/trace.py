@@ -138,10 +138,7 @@ class Trace:
         return True
 
     def build_input(self, build: Callable[[], Any], value: Any, source: Any) -> Any:
-        if self.branches is None:
-            return build()
-        variable = self.branches.interpreter.build_input(build)
-        return self.branches.lasting.as_input(variable, value, source)
+        return self.branches.build_input(build, value, source) if self.branches else build()
 
     def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
         if not (self.branches or self.is_frame_refused):

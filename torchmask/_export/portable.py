@@ -55,6 +55,13 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target).expand(target.shape).clone(memory_format=torch.contiguous_format)
 
 
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The ONNX exporter multiplies by a mask, through which a NaN in padding would pass."""
+    x = x.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    steps = torch.arange(torch.sym_min(*x.shape[-2:]), device=x.device)
+    return x.flatten(-2).index_select(-1, steps * (x.shape[-1] + 1))
+
+
 def _max_pool(x: Tensor, kernel: list[int], *options: Any) -> Any:
     """Its indices stand in for the offsets, which only the step back to indices reads."""
     return getattr(aten, f"max_pool{len(kernel)}d_with_indices")(x, kernel, *options)
@@ -95,6 +102,7 @@ _PORTABLE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("aten.div.Tensor_mode", "aten.div.Scalar_mode"), _divide),
     **dict.fromkeys(("aten.fmod.Tensor", "aten.fmod.Scalar"), _fmod),
     "aten.copy.default": _copy,
+    "aten.diagonal.default": _diagonal,
     "prims.fma.default": lambda a, b, c: a * b + c,
     "prims._low_memory_max_pool_with_offsets.default": _max_pool,
     "prims._low_memory_max_pool_offsets_to_indices.default": lambda indices, *rest: indices,

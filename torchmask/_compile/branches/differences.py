@@ -18,6 +18,7 @@ from torchmask._compile.branches.observable import Aspect
 from torchmask._compile.branches.ops import dense_strides
 
 Difference = tuple[Site, Aspect]
+_VIEWS = torch.ops.aten.view, torch.ops.aten.view_as_complex
 _LARGE = sympy.Integer(1021)
 
 
@@ -65,6 +66,9 @@ class Differences:
         self._alive: list[Tensor] = []  # so that their memory is not given to another
         self.relied_on: set[Difference] = set()  # by a node
 
+    def __bool__(self) -> bool:
+        return bool(self._by_memory)
+
     def note(self, tensor: Tensor, found: Iterable[Difference]) -> None:
         if found := set(found):
             self._by_memory[self._aliases.memory(tensor)] |= found
@@ -73,7 +77,7 @@ class Differences:
     def note_strides(self, merged: Tensor, sources: list[Tensor], site: Site) -> None:
         """Eager code may raise for one side's strides, where the merged ones do."""
         memory, layout = self._aliases.memory(merged), {(site, Aspect.LAYOUT)}
-        if any(_has_an_order(x) and not _is_row_major(x) for x in sources):
+        if any(not _is_row_major(x) for x in sources):
             self._may_fail[memory, "view"] = layout
         if any(0 in map(symbols.expression, x.stride()) for x in sources):
             self._may_fail[memory, "write"] = layout
@@ -83,6 +87,19 @@ class Differences:
         found = (self._by_memory.get(self._aliases.memory(each), ()) for each in tensors)
         return {x for each in found for x in each if x[1] in aspects}
 
+    def hiding_an_error(
+        self, record: effects.Effects, operands: set[Memory], merged: set[Memory]
+    ) -> set[Difference]:
+        """Those of `merged`, if a call that views or writes `operands` were given them instead."""
+        viewed = [x.arguments["self"] for x in record.calls if x.op.overloadpacket in _VIEWS]
+        found: set[Difference] = set()
+        for use, tensors in (("view", viewed), ("write", record.written)):
+            if any(
+                self._aliases.memory(x) in operands for x in filter(fake.is_plain_example, tensors)
+            ):
+                found = found.union(*(self._may_fail.get((each, use), ()) for each in merged))
+        return found
+
     def follow(self, node: Node, operands: list[Any], result: Any) -> None:
         if not self._by_memory:
             return
@@ -91,11 +108,9 @@ class Differences:
         layouts, gradients = (self.of(operands, x) for x in (Aspect.LAYOUT, Aspect.GRADIENT))
         for each in written:
             self.relied_on |= self._view_or_copy.get(self._aliases.memory(each), set())
-            self.relied_on |= self._may_fail.get((self._aliases.memory(each), "write"), set())
             self.note(each, gradients if each.requires_grad else ())
-        for view in (each for each in record.calls if each.op is torch.ops.aten.view.default):
-            viewed = self._aliases.memory(view.arguments["self"])
-            self.relied_on |= layouts & self._may_fail.get((viewed, "view"), set())
+        for memory in map(self._aliases.memory, filter(fake.is_plain_example, operands)):
+            self.relied_on |= self.hiding_an_error(record, {memory}, {memory})
         if any("as_strided" in str(each.op) for each in record.calls):
             self.relied_on |= layouts
         for each in filter(fake.is_plain_example, () if written else symbols.tree_leaves(result)):

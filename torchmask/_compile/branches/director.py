@@ -23,7 +23,6 @@ from torchmask._compile import effects
 from torchmask._compile.branches import logs, looking
 from torchmask._compile.branches.differences import Difference, aspects_lost_by_a_copy
 from torchmask._compile.branches.known import Known
-from torchmask._compile.branches.lasting import Lasting
 from torchmask._compile.branches.loops import Loops, Turn
 from torchmask._compile.branches.numbers import Numbers, data_in
 from torchmask._compile.branches.observable import Aspect
@@ -31,6 +30,8 @@ from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
 from torchmask._compile.branches.refusals import Plan
 from torchmask._compile.branches.sides import Recorder
+from torchmask._compile.branches.stored_numbers import StoredNumbers
+from torchmask._compile.branches.stored_tensors import StoredTensors
 from torchmask._compile.branches.subscripts import Subscripts
 from torchmask._compile.graph import name_of, side_of
 from torchmask._compile.notes import USE_WHERE, Entry, Refusal, entry_at
@@ -91,7 +92,8 @@ class Director:
         self._subscripts = Subscripts(self.interpreter, self._recorder, self.paths, self._known)
         self._numbers = Numbers(self.interpreter, self._recorder)
         self.logs = logs.Logs()
-        self.lasting = Lasting(self.interpreter, self._recorder, self.merging)
+        self.stored_numbers = StoredNumbers(self.interpreter, self._recorder)
+        self._stored_tensors = StoredTensors(self.interpreter, self.merging)
         self._unfinished_operands: list[Any] = []  # of a node that has failed
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
         self._has_squeezed = self._has_open_bincount = self._has_written_to_a_loop = False
@@ -102,7 +104,7 @@ class Director:
 
     def entries(self) -> list[Entry]:
         return [
-            *self.lasting.numbers.values(),
+            *self.stored_numbers.results.values(),
             *(entry_at(each.stack, _MERGED) for each in self.paths.merged.values()),
             *(entry_at(x[0], "a check becomes an assert on the device") for x in self.paths.checks),
             *self.logs.entries,
@@ -145,6 +147,11 @@ class Director:
             return contextlib.nullcontext()  # it is one of our own
         side = next((x for x in recorder.side.and_outer() if x.number == number), recorder.side)
         return recorder.working_for(side, side.extras)
+
+    def build_input(self, build: Callable[[], Variable], value: Any, source: Any) -> Variable:
+        variable = self.interpreter.build_input(build)
+        self._stored_tensors.note_input(variable, source)
+        return self.stored_numbers.as_input(variable, value, source)
 
     # Nodes
 
@@ -303,7 +310,7 @@ class Director:
             return
         self._keep_apart({(site, Aspect.IDENTITY) for site in aliases.sites_between(a, b)})
         for each in (a, b):
-            self.lasting.note_look(each, {Aspect.IDENTITY})
+            self._stored_tensors.note_look(each, {Aspect.IDENTITY})
         if aliases.original(a) is aliases.original(b):
             own.stack[-2] = own.stack[-1]
 
@@ -316,7 +323,7 @@ class Director:
             value = example_of(variables.node_of(variable)) if aspects else None
             if not fake.is_plain_example(value):
                 continue
-            self.lasting.note_look(value, aspects)
+            self._stored_tensors.note_look(value, aspects)
             if aspects & aspects_lost_by_a_copy(value, aliases):
                 own.arrive()
                 reason = "one side of a branch asks which tensor this is, or how it was made"
@@ -344,10 +351,10 @@ class Director:
         if own.caller is None:
             self._recorder.restore_replayed()
             self._screen_what_nodes_rely_on()
-            for site, problem in sorted(self.lasting.shown_by_a_later_call(), key=str):
+            for site, problem in sorted(self._stored_tensors.shown_by_a_later_call(), key=str):
                 advice = "copy_() into the stored tensor instead."
                 raise Refusal(f"this branch stores {problem}", advice, self.paths.stack_at(site))
-            as_result = self.lasting.as_result
+            as_result = self.stored_numbers.as_result
             self.interpreter.heap(own.stack).replace_items(self.interpreter.effects, as_result)
             own.stack[-1] = as_result(own.stack[-1])
             if self.paths.merged or symbols.has_counts(self._frame.shape_env):
@@ -355,7 +362,7 @@ class Director:
         own.return_result()
 
     def _screen_what_nodes_rely_on(self) -> None:
-        self.lasting.screen_numbers()
+        self.stored_numbers.screen_readers()
         if self._has_written_to_a_loop and self._plan.loops_over_masks:
             self._plan.loops_over_masks = False
             self._frame.trace_again()

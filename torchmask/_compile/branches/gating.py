@@ -12,7 +12,17 @@ from torch.fx.node import map_arg
 from torchmask._compat import aot, dynamo, joint, symbols
 from torchmask._compile import effects
 from torchmask._compile.branches import harmless
-from torchmask._compile.branches.ops import ENTER, LEAVE, MARKER, TIE, enter, write_back
+from torchmask._compile.branches.ops import (
+    ENTER,
+    LEAVE,
+    MARKER,
+    RESIZE,
+    TIE,
+    choose,
+    enter,
+    leave,
+    write_back,
+)
 from torchmask._compile.graph import side_of, tag_with_side
 from torchmask._compile.notes import DRAWS_DIFFER, Entry, Failure, entry_at
 from torchmask._compile.spread import in_turn, in_turn_along
@@ -42,12 +52,23 @@ def _idle_index(tracer: joint.Tracer, node: Node, operand: Node, index: Tensor) 
 
 
 def mark_copies_that_go_stale(nodes: list[Node]) -> None:
-    """On dynamo's graph: a side's copy of a tensor that the code writes to later."""
-    writers = [x for x in nodes if x.target is not write_back and effects.effects_of(x).written]
-    for node in (each for each in nodes if each.target is enter):
-        later = (each for each in writers if each.graph is node.graph and each > node)
-        if effects.is_written(later, [dynamo.example_of(node.args[0])]):
+    """On dynamo's graph: a side's copy of a tensor that the code writes to later, and a merged
+    tensor that it writes to."""
+    writers = [each for each in nodes if effects.effects_of(each).written]
+    for node in (each for each in nodes if each.target in (enter, choose, leave)):
+        later = [each for each in writers if each.graph is node.graph and each > node]
+        if node.target is enter:  # the other side's write is not for this one to see
+            later = [each for each in later if each.target is not write_back]
+        written = dynamo.example_of(node.args[0] if node.target is enter else node)
+        if effects.is_written(later, [written]):
             joint.tag(node, _GOES_STALE, True)
+
+
+def _one_tensor_with(node: Node) -> Iterator[Node]:
+    """The nodes for which eager code has the memory that a border stands for."""
+    yield node
+    if node.target in (ENTER, LEAVE, RESIZE) or getattr(node.target, "is_view", False):
+        yield from _one_tensor_with(node.all_input_nodes[0])
 
 
 def _is_read_in_backward(node: Node) -> bool:
@@ -133,13 +154,12 @@ class Sides:
         self._follow_users()
         forward = (each for each in self._nodes_on_sides() if not joint.is_backward(each))
         unknown = {each: side_of(each) for each in forward if not harmless.is_known(each)}
-        for node in self._graph.find_nodes(op="call_function", target=ENTER):
+        for node in (each for each in self._graph.nodes if each.target in (ENTER, LEAVE)):
             is_stale = joint.tag_of(node, _GOES_STALE) and not joint.is_backward(node)
-            if is_stale and _is_read_in_backward(node):
-                reason = "one side saves a tensor for backward, which is written afterwards"
-                yield Failure(
-                    entry_at(node, reason, "Give that side a clone() of it, made before."), []
-                )
+            copied = _one_tensor_with(node) if node.target is LEAVE else [node]
+            if is_stale and any(map(_is_read_in_backward, copied)):
+                reason = "backward needs a tensor of this branch, which is written afterwards"
+                yield Failure(entry_at(node, reason, "Write to a clone() of it."), [])
         for node, side in (unknown | self._escaped).items():
             name = joint.called_as(node) or joint.written_as(node)
             reason = f"{name} could fail or have an effect on a side that is not taken"

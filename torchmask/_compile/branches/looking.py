@@ -22,7 +22,8 @@ _SEARCHES = ("get", "pop", "setdefault", "fromkeys", "add", "discard", "remove",
 def harmless_in(code: CodeType) -> set[Aspect]:
     """A module that is assigned a tensor asks it for marks that only a new buffer needs."""
     is_torchs = code.co_filename in (torch.nn.modules.module.__file__, torch.nn.parameter.__file__)
-    return _IDENTITY if is_torchs else set()
+    assigns = code.co_name in ("__setattr__", "register_buffer", "__instancecheck__")
+    return _IDENTITY if is_torchs and assigns else set()
 
 
 def _with_their_items(given: list[Variable]) -> list[Variable]:

@@ -102,7 +102,12 @@ class Plan:
 
     def _require_no_later_write(self) -> None:
         """Eager code's backward would read the new values, or fail."""
-        product, operands = self.cone.product, list(map(example_of, self.nodes()))
+        product, (input, weight) = self.cone.product, self.layer[:2]
+        saved = {
+            x for x, other in ((input, weight), (weight, input)) if example_of(other).requires_grad
+        }
+        saved.update(self._shared, *(each.nodes for each in (self._keep, *self._by_row)))
+        operands = list(map(example_of, saved))
         for node in product.graph.nodes if example_of(product).requires_grad else ():
             if node > product and effects.is_written([node], operands):
                 raise Obstacle(node, "one of its operands is written afterwards")

@@ -236,9 +236,25 @@ class Cone:
             return False
         for user in [each for each in written.users if each > node]:
             user.replace_input_with(written, node)
-        aliases = (x for x in self.rows if fake.share_storage(value_of(x), example_of(written)))
-        readers = (x for each in aliases for x in each.users if not table.reads_only_the_shape(x))
+        aliases = [x for x in self.rows if fake.share_storage(value_of(x), example_of(written))]
+        readers = [x for each in aliases for x in each.users if not table.reads_only_the_shape(x)]
+        earlier = {*aliases, *readers}.intersection(self.calls)
+        if example_of(written).requires_grad and any(self._may_save(x, aliases) for x in earlier):
+            return False  # eager code's backward would then fail
         return all(each is node or (each < node and each in self.rows) for each in readers)
+
+    def _may_save(self, node: Node, aliases: list[Node]) -> bool:
+        """Whether autograd may keep one of `aliases` for the backward of `node`."""
+        call = self.calls[node]
+        if call.effect in (Effect.CONVERTS, Effect.RESHAPES, Effect.INDEXES, Effect.SWAPS):
+            return False
+        is_linear = call.name in (*_ARITHMETIC, "masked_fill", "neg")
+        is_result = node in aliases and call.name in ("clamp", "clamp_min", "clamp_max")
+        has_two_factors = call.name in ("mul", "truediv", "div") and node not in aliases
+        trained = [
+            x for x in map(example_of, node.all_input_nodes) if getattr(x, "requires_grad", 0)
+        ]
+        return not (is_linear or is_result) or (has_two_factors and len(trained) > 1)
 
     def _along(self, node: Node, call: Call, rows: Rows, operands: list[Node]) -> Rows | None:
         before, result = example_of(node.args[0]), value_of(node)

@@ -64,9 +64,12 @@ def _random_like(cx: Context, *args: Any, **options: Any) -> Result:
 
 
 @rule(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.alias, aten.detach)
+@rule(aten.view.dtype)
 @rule(aten.lift_fresh_copy, aten.view_as_real, aten.view_as_complex, aten.conj_physical)
 def _in_the_same_slots(cx: Context, x: Padded, *args: Any, **options: Any) -> Padded:
     """A complex view adds or removes a last dimension, which is never padded."""
+    if cx.op is aten.view.dtype and cx.result.itemsize != x.data.itemsize:
+        cx.refuse("has a rule only for a dtype of the same size")
     result = cx.on_data(x, *args, **options)
     return Padded(result, [*x.layouts, None][: result.dim()])
 
