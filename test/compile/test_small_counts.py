@@ -52,6 +52,28 @@ def test_a_batch_norm_of_nothing_keeps_its_statistics(training):
     assert_static(lambda x, m, layer: layer(x[m]).square().sum(0), calls(layer))
 
 
+@pytest.mark.parametrize("affine", [False, True])
+def test_an_instance_norm_of_no_samples_fails_only_where_eager_code_does(affine):
+    layer = nn.InstanceNorm1d(2, affine=affine).double()
+    assert_static(lambda x, m, layer: layer(x[m].view(-1, 2, 2)).exp().sum(0), calls(layer))
+
+
+def test_a_schedule_of_a_count():
+    def step(x, m):
+        count = len(x[m])
+        return x * (count / 8 if count < 2 else math.cos(math.pi * count / 20))
+
+    assert_static(step, calls())
+
+
+def test_a_grad_mode_from_data_is_refused():
+    def step(x, m):
+        with torch.set_grad_enabled(bool(m.any())):
+            return x * 2
+
+    assert "Python needs a number" in refusal_of(step, *calls()[0])
+
+
 def test_an_affine_grid_of_any_number_of_samples():
     def step(x, m):
         theta = torch.cat([x, x[:, :2]], 1)[m].view(-1, 2, 3)

@@ -11,7 +11,7 @@ import torch
 from settings import SETTINGS
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-LARGEST = 300
+LARGEST = 400
 
 
 class Case(NamedTuple):

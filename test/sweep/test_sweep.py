@@ -35,7 +35,7 @@ def test_an_operator_of_op_db(name):
 @with_the_pinned_op_db
 @pytest.mark.parametrize("setting", settings.SETTINGS)
 def test_each_setting(setting):
-    case = next(op_db_cases.in_place_cases_of("tanh", op_db_cases.operators()["tanh"]))
+    case = next(op_db_cases.in_place_cases_of("neg", op_db_cases.operators()["neg"]))
     assert sweep.verdict_on(case._replace(setting=setting), "aot_eager") == comparison.PADDED
 
 

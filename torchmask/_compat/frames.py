@@ -233,6 +233,10 @@ def is_error_of_an_operator(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchRuntimeError)
 
 
+def is_need_for_a_constant(error: BaseException) -> bool:
+    return "SymNodeVariable() is not a constant" in str(error)
+
+
 def is_write_to_a_saved_tensor(error: BaseException) -> bool:
     """Eager code raises this only in backward, and tracing at once."""
     return "modified by an inplace operation" in str(error)

@@ -88,6 +88,9 @@ class _OnNumbers(PythonReferenceAnalysis):
     trunc_to_int = staticmethod(lambda number, dtype: math.trunc(number))
     round_to_int = staticmethod(lambda number, dtype: round(number))
     python_mod = staticmethod(operator.mod)
+    sin, cos, tanh, atan = (
+        staticmethod(getattr(torch, f"_sym_{name}")) for name in ("sin", "cos", "tanh", "atan")
+    )
 
 
 def function_of(formula: Any, symbols: list[Any]) -> Callable[..., Any]:

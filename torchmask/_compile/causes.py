@@ -58,6 +58,10 @@ def of_a_break(message: str, place: Place, static: bool) -> Entry:
     return entry_at(place, reason, "Move it out of the compiled function.")
 
 
+def of_a_number_that_python_needs(place: Place) -> Entry:
+    return entry_at(place, *_NEEDS_A_NUMBER)
+
+
 def of_a_missing_count(place: Place) -> Entry:
     return entry_at(place, "torch cannot trace this without the count of a selection", USE_PACK)
 

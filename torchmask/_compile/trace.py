@@ -280,6 +280,8 @@ class Trace:
         fallback = fallback or self._first_selection or next((x.stack for x in merged), [])
         if isinstance(error, Refusal):
             return entry_at(error.place or fallback, error.reason, error.advice)
+        if self.backend.static and frames.is_need_for_a_constant(error):
+            return causes.of_a_number_that_python_needs(stack or fallback)
         if self._is_about_a_count(error):
             return causes.of_a_missing_count(stack or fallback)
         if self.has_reached_backend and frames.is_write_to_a_saved_tensor(error):

@@ -17,12 +17,17 @@ from torchmask._compat.probes.common import (
 )
 
 
+@torch.compiler.allow_in_graph
+def _sum_or_one(x: Tensor) -> Tensor:
+    return x.sum() if x.numel() else x.new_ones(())
+
+
 @probe_of(Feature.FIXED_SHAPES)
 def a_selection_is_padded() -> None:
-    """logsumexp asks whether there is an element, which the index then proves."""
+    """The operator asks whether there is an element, which the index then proves."""
 
     def program(x: Tensor, m: Tensor) -> Tensor:
-        return (kept := x[m]).logsumexp(0) + kept[0]
+        return _sum_or_one(kept := x[m]) + kept[0]
 
     report = torchmask.explain(program, backend="aot_eager")(vector(), mask(2))
     assert report.static and report.rewritten, report
@@ -46,11 +51,11 @@ def every_assumption_is_seen() -> None:
 
 @probe_of(Feature.FIXED_SHAPES)
 def every_question_about_a_count_is_seen() -> None:
-    """Otherwise `if` would act on what logsumexp has assumed, and the index would prove it."""
+    """Otherwise `if` would act on what the operator has assumed, and the index would prove it."""
 
     def program(x: Tensor, m: Tensor) -> Tensor:
         kept = x[m]
-        total = kept.logsumexp(0)
+        total = _sum_or_one(kept)
         return total + kept[0] if len(kept) else total
 
     assert_agrees(program, 0)

@@ -39,8 +39,9 @@ from torchmask._compile.returned_views import is_a_view_at_a_count
 from torchmask._compile.substitutes import has_a_minlength, substitute
 
 _MERGED = "both sides of a branch run, and their results are merged"
-# Given nothing, these leave their statistics alone, where arithmetic would make them NaN.
-_NORMS = (functional.batch_norm, functional.instance_norm, torch.batch_norm, torch.instance_norm)
+_INSTANCE_NORMS = (functional.instance_norm, torch.instance_norm)
+# Given nothing, these skip their arithmetic, which would make statistics and gradients NaN.
+_NORMS = (functional.batch_norm, torch.batch_norm, *_INSTANCE_NORMS)
 
 
 def _has_size_one(tensor: Tensor, dim: int) -> Any:
@@ -379,7 +380,8 @@ class Director:
             return None
         plain = variables.function_of(function)
         if plain in _NORMS and (args or "input" in kwargs):
-            return self._norm_if_empty([*(args or [kwargs["input"]]), *kwargs.values()])
+            operands = [*(args or [kwargs["input"]]), *kwargs.values()]
+            return self._norm_if_empty(operands, repeats_its_state=plain in _INSTANCE_NORMS)
         if kwargs:
             return None
         owner, name = variables.method_of(function) or (None, "")
@@ -432,11 +434,14 @@ class Director:
                 return result(emit(_are_equal if plain.__name__ == "equal" else _are_close, *nodes))
         return None
 
-    def _norm_if_empty(self, operands: list[Variable]) -> Variable | None:
+    def _norm_if_empty(self, operands: list[Variable], repeats_its_state: bool) -> Variable | None:
         """Branches on that. None where the norm has something to work on."""
         node, *others = map(variables.node_of, operands)
         if not (node and symbols.counts_in(example_of(node).shape)):
             return None
+        has_state = any(each not in (None, node) for each in others)
+        if repeats_its_state and has_state and symbols.counts_in(example_of(node).shape[0]):
+            return None  # for no samples, eager code fails or makes the statistics NaN
         if not self.paths.decide(self._recorder.emit(_is_empty, node)):
             return None
         trained = (x for x in others if getattr(example_of(x), "requires_grad", False))

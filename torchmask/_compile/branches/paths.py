@@ -29,7 +29,7 @@ from torchmask._compile.causes import quoted
 from torchmask._compile.graph import tag_with_site
 from torchmask._compile.notes import USE_WHERE, Refusal
 
-_AGREE = "Have both sides give values of one type and shape."
+_AGREE = "Have both sides give values of one type and shape. Store a number as a 0-dim tensor."
 _USE_A_BOUND = "Loop a fixed number of times, and put the condition in an `if`."
 
 
