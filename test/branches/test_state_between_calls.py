@@ -1,7 +1,6 @@
 """What one call stores, and the next one reads."""
 
 import copy
-import types
 
 import pytest
 import stateful_programs
@@ -10,8 +9,9 @@ from branching import calls, compiled, each_of, masks, place_of, refusal_of, vec
 from stateful_programs import AGREES, verdict_on
 
 
-class State(types.SimpleNamespace):
-    pass
+class State:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
 
 
 def counter():

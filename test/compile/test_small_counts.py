@@ -58,6 +58,23 @@ def test_an_instance_norm_of_no_samples_fails_only_where_eager_code_does(affine)
     assert_static(lambda x, m, layer: layer(x[m].view(-1, 2, 2)).exp().sum(0), calls(layer))
 
 
+@pytest.mark.parametrize("part", [slice(1), slice(-1, None)])
+def test_a_slice_that_is_meant_to_broadcast_is_refused(part):
+    assert "s[0]" in refusal_of(lambda x, m: ((s := x[m]) - s[part]).sum(), *calls()[0])
+
+
+def test_the_extreme_of_several_numbers_treats_nan_as_python_does():
+    def step(x, m):
+        mean = x[m].mean().item()
+        return x * (min([9.0, mean]) + max(-9.0, mean, -8.0) + max(v for v in (-9.0, mean)))
+
+    assert_static(step, calls())
+
+
+def test_a_function_transform_needs_no_mask():
+    assert_static(lambda x, m: torch.func.grad(lambda t: t.sin().sum())(x), calls()[:1])
+
+
 def test_a_schedule_of_a_count():
     def step(x, m):
         count = len(x[m])

@@ -132,7 +132,15 @@ def domain_of(node: Node) -> Callable[..., Any] | None:
 
 _SUMS = (operator.add, operator.iadd, operator.sub, operator.isub)
 _PRODUCTS = (operator.mul, operator.imul)
-_KEEP_THE_DIGITS = (operator.neg, operator.pos, operator.abs, abs, torch.sym_float, float)
+_KEEP_THE_DIGITS = (
+    operator.neg,
+    operator.pos,
+    operator.abs,
+    abs,
+    torch.sym_float,
+    float,
+    "__abs__",
+)
 _ROUNDED_DIVISIONS = (operator.floordiv, operator.ifloordiv)
 _DECIDING = {*_COMPARISONS, *_TO_INTEGERS, *_ROUNDED_DIVISIONS}
 

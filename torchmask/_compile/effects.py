@@ -52,7 +52,8 @@ def record(node: Node, run: Callable[[], Any]) -> Any:
         result = run()
     written = [x for x in watching.written if any(may_share_memory(x, each) for each in given)]
     # As `detach_` does, which dispatches no write.
-    flagged = [x for x, was in zip(given, were_trained, strict=True) if x.requires_grad != was]
+    pairs = zip(given, were_trained, strict=True)
+    flagged = [x for x, was in pairs if x.requires_grad != was and fake.is_plain_example(x)]
     node.meta[_EFFECTS] = Effects(tuple(written or flagged), tuple(watching.calls), has_grad)
     _note_first_sight(node, result)
     return result

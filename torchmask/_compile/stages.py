@@ -127,7 +127,7 @@ def _screen_branches(trace: Trace, module: GraphModule) -> bool:
         trace.fail_at_graph_break([each.sides[0].taken for each in trace.branches.paths.open])
     if any(map(side_of, module.graph.output_node().all_input_nodes)):
         raise Refusal("a value gets out of one side of a branch in an unknown way", USE_WHERE)
-    trace.branches.screen_aliases(module.graph)
+    trace.branches.screening.screen_aliases(module.graph)
     mark_copies_that_go_stale(_nodes_in(module))
     return bool(trace.branches.paths.merged)
 

@@ -105,6 +105,12 @@ def isin(
     return ((hits > 0) != invert).view(values.shape)
 
 
+def _neighbours(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x[1:]` and `x[:-1]`, whose gradients torch 2.11 cannot trace."""
+    places = torch.arange(torch.sym_max(x.shape[0] - 1, 0), device=x.device)
+    return x.index_select(0, places + 1), x.index_select(0, places)
+
+
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
 ) -> Tensor:
@@ -112,7 +118,7 @@ def diff(
     parts = [each for each in (prepend, input, append) if each is not None]
     x = torch.cat(parts if n else [input], dim).movedim(dim, 0)
     for _ in range(n):
-        x = x[1:] != x[:-1] if x.dtype == torch.bool else x[1:] - x[:-1]
+        x = (torch.ne if x.dtype == torch.bool else torch.sub)(*_neighbours(x))
     return x.movedim(0, dim)
 
 
@@ -128,8 +134,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
 
 def trapezoid(y: Tensor, *, dx: Any = 1, dim: int = -1) -> Tensor:
     """torch's own reads the first element."""
-    y = y.movedim(dim, 0)
-    return (y[1:] + y[:-1]).sum(0) * (dx / 2)
+    return torch.add(*_neighbours(y.movedim(dim, 0))).sum(0) * (dx / 2)
 
 
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:

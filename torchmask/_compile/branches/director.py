@@ -4,13 +4,12 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
-from torch.nn import functional
+from torch.fx import Node
 
 from torchmask._compat import fake, symbols, variables
 from torchmask._compat.activation import Activation
@@ -20,8 +19,7 @@ from torchmask._compat.interpreter import Interpreter
 from torchmask._compat.variables import Variable
 from torchmask._compat.writes import memory_of
 from torchmask._compile import effects
-from torchmask._compile.branches import logs, looking
-from torchmask._compile.branches.differences import Difference, aspects_lost_by_a_copy
+from torchmask._compile.branches import logs, looking, norms
 from torchmask._compile.branches.known import Known
 from torchmask._compile.branches.loops import Loops, Turn
 from torchmask._compile.branches.numbers import Numbers, data_in
@@ -29,32 +27,20 @@ from torchmask._compile.branches.observable import Aspect
 from torchmask._compile.branches.outcomes import Merging
 from torchmask._compile.branches.paths import Paths
 from torchmask._compile.branches.refusals import Plan
+from torchmask._compile.branches.screening import Screening
 from torchmask._compile.branches.sides import Recorder
 from torchmask._compile.branches.stored_numbers import StoredNumbers
-from torchmask._compile.branches.stored_tensors import StoredTensors
 from torchmask._compile.branches.subscripts import Subscripts
 from torchmask._compile.graph import name_of, side_of
-from torchmask._compile.notes import USE_WHERE, Entry, Refusal, entry_at
+from torchmask._compile.notes import Entry, Refusal, entry_at
 from torchmask._compile.returned_views import is_a_view_at_a_count
 from torchmask._compile.substitutes import has_a_minlength, substitute
 
 _MERGED = "both sides of a branch run, and their results are merged"
-_INSTANCE_NORMS = (functional.instance_norm, torch.instance_norm)
-# Given nothing, these skip their arithmetic, which would make statistics and gradients NaN.
-_NORMS = (functional.batch_norm, torch.batch_norm, *_INSTANCE_NORMS)
 
 
 def _has_size_one(tensor: Tensor, dim: int) -> Any:
     return tensor.shape[dim] == 1
-
-
-def _is_empty(tensor: Tensor) -> Any:
-    return tensor.numel() == 0
-
-
-def _of_nothing(empty: Tensor, *parameters: Tensor) -> Tensor:
-    """They get gradients of zeros."""
-    return sum((each.sum().to(empty.dtype) for each in parameters), empty.clone())
 
 
 def _are_equal(a: Tensor, b: Tensor) -> Any:
@@ -94,7 +80,7 @@ class Director:
         self._numbers = Numbers(self.interpreter, self._recorder)
         self.logs = logs.Logs()
         self.stored_numbers = StoredNumbers(self.interpreter, self._recorder)
-        self._stored_tensors = StoredTensors(self.interpreter, self.merging)
+        self.screening = Screening(frame, self.interpreter, self.merging, self.paths, plan)
         self._unfinished_operands: list[Any] = []  # of a node that has failed
         self.sites: set[Site] = set()  # at which it has taken over from dynamo
         self._has_squeezed = self._has_open_bincount = self._has_written_to_a_loop = False
@@ -151,7 +137,7 @@ class Director:
 
     def build_input(self, build: Callable[[], Variable], value: Any, source: Any) -> Variable:
         variable = self.interpreter.build_input(build)
-        self._stored_tensors.note_input(variable, source)
+        self.screening.note_input(variable, source)
         return self.stored_numbers.as_input(variable, value, source)
 
     # Nodes
@@ -171,7 +157,7 @@ class Director:
         if (result is None or result is target) and is_a_view_at_a_count(target):
             symbols.settle_a_written_view(self._frame.shape_env, target)
         written = effects.effects_of(node).written
-        self._note_writes([each for each in written if each.layout == torch.strided])
+        self._note_writes(list(filter(fake.is_plain_example, written)))
         if not recorder.is_bookkeeping:
             self.merging.differences.follow(node, given, result)
             if aliases.is_watching:
@@ -213,7 +199,7 @@ class Director:
         name = own.instruction.opname
         if not own.stack:
             return run()
-        self._look_at(looking.looks_of_an_instruction(own))
+        self.screening.look_at(looking.looks_of_an_instruction(own))
         if turn := self._loops.turn_of(own.stack[-1]):
             if not self._begin_turn(own, turn):
                 return True
@@ -235,7 +221,7 @@ class Director:
         elif (slot := own.formatted_slot()) is not None:
             self._format(own, slot)
         elif name == "IS_OP":
-            self._compare_identities(own)
+            self.screening.compare_identities(own)
         return run()
 
     def _computed(self, own: Activation) -> Variable | None:
@@ -302,59 +288,15 @@ class Director:
         if known is not None and getattr(example_of(node), "ndim", 0) == 0:
             own.stack[slot] = variables.constant(known)
 
-    def _compare_identities(self, own: Activation) -> None:
-        aliases = self.merging.aliases
-        if any(variables.constant_if_built(each) is None for each in own.stack[-2:]):
-            return
-        a, b = (example_of(variables.node_of(each)) for each in own.stack[-2:])
-        if not (fake.is_plain_example(a) and fake.is_plain_example(b)):
-            return
-        self._keep_apart({(site, Aspect.IDENTITY) for site in aliases.sites_between(a, b)})
-        for each in (a, b):
-            self._stored_tensors.note_look(each, {Aspect.IDENTITY})
-        if aliases.original(a) is aliases.original(b):
-            own.stack[-2] = own.stack[-1]
-
-    # What a merge hides
-
-    def _look_at(self, looks: Iterable[looking.Look]) -> None:
-        own, aliases = self.interpreter.activation, self.merging.aliases
-        for variable, aspects in looks:
-            aspects = aspects - looking.harmless_in(own.code)
-            value = example_of(variables.node_of(variable)) if aspects else None
-            if not fake.is_plain_example(value):
-                continue
-            self._stored_tensors.note_look(value, aspects)
-            if aspects & aspects_lost_by_a_copy(value, aliases):
-                own.arrive()
-                reason = "one side of a branch asks which tensor this is, or how it was made"
-                raise Refusal(reason, "Ask that before the branch.")
-            self._keep_apart(self.merging.differences.of([value], *aspects))
-
-    def _keep_apart(self, differences: set[Difference]) -> None:
-        """Has the trace begin again, without the merges that hide these."""
-        if not differences:
-            return
-        if differences <= self._plan.kept_apart:
-            site, aspect = min(differences, key=str)
-            reason = f"the sides of this branch cannot be merged: they leave {aspect.value}"
-            advice = "clone() it." if aspect is Aspect.IDENTITY else USE_WHERE
-            raise Refusal(reason, advice, self.paths.stack_at(site))
-        self._plan.kept_apart |= differences
-        self._frame.trace_again()
-
-    def screen_aliases(self, graph: Graph) -> None:
-        sites = self.merging.aliases.sites_to_blame(graph)
-        self._keep_apart({(site, Aspect.IDENTITY) for site in sites})
-
     def _return(self) -> None:
         own = self.interpreter.activation
         if own.caller is None:
             self._recorder.restore_replayed()
-            self._screen_what_nodes_rely_on()
-            for site, problem in sorted(self._stored_tensors.shown_by_a_later_call(), key=str):
-                advice = "copy_() into the stored tensor instead."
-                raise Refusal(f"this branch stores {problem}", advice, self.paths.stack_at(site))
+            self.stored_numbers.screen_readers()
+            if self._has_written_to_a_loop and self._plan.loops_over_masks:
+                self._plan.loops_over_masks = False
+                self._frame.trace_again()
+            self.screening.screen_the_end()
             as_result = self.stored_numbers.as_result
             self.interpreter.heap(own.stack).replace_items(self.interpreter.effects, as_result)
             own.stack[-1] = as_result(own.stack[-1])
@@ -362,26 +304,23 @@ class Director:
                 self.interpreter.skip_ddps_split()
         own.return_result()
 
-    def _screen_what_nodes_rely_on(self) -> None:
-        self.stored_numbers.screen_readers()
-        if self._has_written_to_a_loop and self._plan.loops_over_masks:
-            self._plan.loops_over_masks = False
-            self._frame.trace_again()
-        self._keep_apart(self.merging.differences.relied_on)
-
     # Calls
 
     def call(self, function: Variable, args: list[Variable], kwargs: Any) -> Variable | None:
         if issue := logs.issuer_of(function):
             self.logs.note(issue, args, kwargs, self._frame.current_stack(), self.is_on_a_side)
             return variables.constant(None)
-        self._look_at(looking.looks_of_a_call(function, args) if args else ())
+        self.screening.look_at(looking.looks_of_a_call(function, args) if args else ())
         if self._is_refused(self._frame.current_site()):
             return None
         plain = variables.function_of(function)
-        if plain in _NORMS and (args or "input" in kwargs):
-            operands = [*(args or [kwargs["input"]]), *kwargs.values()]
-            return self._norm_if_empty(operands, repeats_its_state=plain in _INSTANCE_NORMS)
+        if plain in norms.NORMS and (args or "input" in kwargs):
+            empty = norms.result_if_empty(plain, args, kwargs, self._recorder, self.paths)
+            return empty and self.interpreter.variable_of(empty)
+        if (plain is min or plain is max) and args and set(kwargs) <= {"default"}:
+            default = kwargs.get("default")
+            extreme = self._numbers.extreme_of_many(plain, args, default)
+            return extreme or (None if kwargs else self._numbers.result_of(plain, args))
         if kwargs:
             return None
         owner, name = variables.method_of(function) or (None, "")
@@ -433,19 +372,6 @@ class Director:
             if all(nodes) and len(shapes) == 1:
                 return result(emit(_are_equal if plain.__name__ == "equal" else _are_close, *nodes))
         return None
-
-    def _norm_if_empty(self, operands: list[Variable], repeats_its_state: bool) -> Variable | None:
-        """Branches on that. None where the norm has something to work on."""
-        node, *others = map(variables.node_of, operands)
-        if not (node and symbols.counts_in(example_of(node).shape)):
-            return None
-        has_state = any(each not in (None, node) for each in others)
-        if repeats_its_state and has_state and symbols.counts_in(example_of(node).shape[0]):
-            return None  # for no samples, eager code fails or makes the statistics NaN
-        if not self.paths.decide(self._recorder.emit(_is_empty, node)):
-            return None
-        trained = (x for x in others if getattr(example_of(x), "requires_grad", False))
-        return self.interpreter.variable_of(self._recorder.emit(_of_nothing, node, *trained))
 
     def _branch_at_squeeze(self, tensor: Variable, *dims: Variable) -> None:
         """Its result has another rank if a count is 1."""

@@ -1,5 +1,6 @@
 """Python's own operators on numbers and bools from data, where torch's differ from them."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -108,6 +109,24 @@ class Numbers:
         if function is operator.pow and (dtype := _dtype_of_a_signed_power(a, b)):
             return self._on_tensors(torch.pow, a, b, dtype=dtype)
         return own.call(_IDENTITIES.get(function, function), a, b) if bool in kinds else None
+
+    def extreme_of_many(
+        self, function: Any, args: list[Variable], default: Variable | None
+    ) -> Variable | None:
+        """`min` or `max`, from the left as in Python, where the place of a NaN matters."""
+        own = self._interpreter.activation
+        if len(args) == 2 or (len(args) == 1 and variables.node_of(args[0])):
+            return None
+        items = own.items_of(args[0]) if len(args) == 1 else args
+        if not items:
+            return default or own.call(function, variables.tuple_of([]))
+
+        def of_two(a: Variable, b: Variable) -> Variable:
+            return self.result_of(function, [a, b]) or own.call(function, a, b)
+
+        if not any(map(_may_be_nan, items)):
+            return own.call(function, variables.tuple_of(items))
+        return functools.reduce(of_two, items)
 
     def negation(self, variable: Variable) -> Variable:
         if isinstance(example_of(node := data_in(variable)), Tensor):

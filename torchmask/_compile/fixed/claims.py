@@ -81,6 +81,15 @@ def open_claims(cx: Context, shape_env: Any, nodes: list[Node], sides: Sides) ->
                 yield claim
 
 
+def is_meant_to_broadcast(cx: Context, fact: Any) -> bool:
+    """As in `s - s[:1]`, for which tracing takes the two lengths to be equal."""
+    if not isinstance(fact, sympy.Eq):
+        return False
+    knowledge = Knowledge(cx.counts, set())
+    short = [each for each in fact.args if knowledge.implies(sympy.sympify(each <= 1))]
+    return len(short) == 1 and short[0].has(symbols.Min, symbols.Max)
+
+
 def users_message(fact: Any, cx: Context, shape_env: Any) -> str | None:
     """If tracing took `fact` from a check of the user's. An equality has replaced its symbols, so
     it is known by its selections."""

@@ -16,7 +16,12 @@ from torch.fx.node import map_arg
 from torchmask._compat import faults, joint, symbols
 from torchmask._compile.branches.gating import Sides
 from torchmask._compile.fixed import bools, rules
-from torchmask._compile.fixed.claims import in_words, open_claims, users_message
+from torchmask._compile.fixed.claims import (
+    in_words,
+    is_meant_to_broadcast,
+    open_claims,
+    users_message,
+)
 from torchmask._compile.fixed.conform import conform
 from torchmask._compile.fixed.context import Context, Options, is_dynamic
 from torchmask._compile.fixed.groups import Group, first_equal_nodes
@@ -149,6 +154,10 @@ class Walk:
             wording = in_words(fact, cx.counts)
             if claim.guessed_for is not None:
                 self._fail_for_a_guess(node, claim.guessed_for, wording)
+                continue
+            if is_meant_to_broadcast(cx, fact):
+                reason = "a slice of at most one row is meant to broadcast, which tracing cannot do"
+                self.fail(node, reason, "Index that row, as in s[0].")
                 continue
             if not cx.options.static:
                 self.fail(node, f"to be padded, {wording}", USE_STATIC)
