@@ -105,6 +105,28 @@ def test_a_head_keeps_the_error_for_a_write_to_what_backward_needs():
         compiled(hidden, weight, torch.tensor([1, -100] * 4)).backward()
 
 
+@pytest.mark.parametrize("finish", [lambda x: x, torch.tanh], ids=["one loss", "a program"])
+def test_a_head_of_no_labels_has_zero_gradients_though_its_loss_is_nan(finish):
+    def step(hidden, weight, target):
+        total = functional.cross_entropy(finish(hidden @ weight.T), target, reduction="sum")
+        return total / (target != -100).sum()
+
+    hidden, weight = (torch.randn(n, 4).double().requires_grad_() for n in (8, 256))
+    given = hidden, weight, torch.full((8,), -100)
+    assert torchmask.explain(step, backend="aot_eager", head_capacity=4)(*given).rewritten
+    torchmask.verify(step, backend="aot_eager", head_capacity=4)(*given)
+
+
+def test_enable_grad_records_nothing_for_a_caller_in_inference_mode():
+    def step(x, m):
+        with torch.enable_grad():
+            return x[m].sum()
+
+    x, m = calls()[0]
+    with torch.inference_mode():
+        assert not torchmask.compile(step, backend="aot_eager")(x, m.clone()).requires_grad
+
+
 def test_a_source_that_is_detached_in_place_after_its_selection():
     def step(x, m):
         kept = (doubled := x * 2)[m]

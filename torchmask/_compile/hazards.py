@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -108,6 +109,16 @@ def writes_to_expanded_selections(nodes: list[Node]) -> Iterator[Failure]:
                 reason = "an expanded selection is written to in place"
                 entry = entry_at(node, reason, "clone() it first.")
                 yield Failure(entry, _nodes_with(symbols.counts_in(written), nodes))
+
+
+def gradients_under_a_caller_without(nodes: list[Node]) -> Iterator[Failure]:
+    """Dynamo hides whether the caller is in inference mode, where `enable_grad` records nothing."""
+    for node in () if torch.is_grad_enabled() else nodes:
+        is_recorded = effects.effects_of(node).calls and getattr(example_of(node), "grad_fn", None)
+        if is_recorded and effects.effects_of(node).has_grad and selections_in(nodes):
+            reason = "this turns gradients on, for a caller that may be in inference mode"
+            yield Failure(entry_at(node, reason, "Pass static=True."), [])
+            return
 
 
 def writes_in_backward(nodes: list[Node]) -> Iterator[Failure]:

@@ -70,6 +70,8 @@ def _through_the_stages(
     has_masks = has_branches or any(map(masks_in, nodes)) or symbols.has_counts(shape_env)
     recompute.save_masks(nodes)
     recompute.save_across_selections(nodes)
+    if trace.captured and not backend.static:
+        trace.retry_without(hazards.gradients_under_a_caller_without(nodes))
     if trace.captured and trace.frame.graph_break():
         trace.retry_without(hazards.gradients_between_results(module))
     trace.is_rewriting = True  # it stays so if that fails

@@ -14,6 +14,12 @@ def chunks_of(rows: int, width: int) -> list[slice]:
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
+def scale_for(grad: Tensor, keep: Tensor) -> Tensor:
+    """For gradients that were made early. Of no rows they stay 0, though `loss / 0` makes `grad`
+    infinite."""
+    return torch.where(keep.any(), grad, 0)
+
+
 def may_differentiate_early(input: Tensor) -> bool:
     """float16 gradients need the loss scale first, and an exported program may never want any."""
     is_trained = torch.is_grad_enabled() and not torch.compiler.is_exporting()

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torchmask._compat.transforms import is_plain_tensor
 from torchmask._library import ops
 from torchmask._ops.arguments import as_fx_call
-from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early
+from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early, scale_for
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
@@ -161,6 +161,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
         raise RuntimeError("linear_cross_entropy has no second derivative, so no create_graph=True")
     *tensors, class_weights, of_input, of_weight, of_bias = ctx.saved_tensors
     needed = [int(each) for each in ctx.needs_input_grad[:3]]
+    grad = scale_for(grad, tensors[3] != ctx.ignore_index) if ctx.sums else grad
     if not ctx.sums or any(each and not made for made, each in zip(ctx.made, needed, strict=True)):
         arguments = *tensors, grad, ctx.ignore_index, ctx.smoothing, True, needed
         gradients = _call(arguments, Shaping(class_weights, ctx.scale, ctx.softcap), ctx.size)[1:]

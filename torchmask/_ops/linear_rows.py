@@ -16,7 +16,7 @@ from torch.nn import functional
 from torchmask._compat import modes
 from torchmask._library import ops
 from torchmask._ops import row_program
-from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early
+from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early, scale_for
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
@@ -191,7 +191,7 @@ class _LinearRows(torch.autograd.Function):
         grads = [tensors[0].new_ones(())] if ctx.is_early else []
         made = _call(list(tensors), keep, grads, by_row, program, wanted, size)
         results, gradients = made[: len(described)], made[len(described) :]
-        ctx.save_for_backward(*(gradients if ctx.is_early else (keep, *tensors)))
+        ctx.save_for_backward(keep, *(gradients if ctx.is_early else tensors))
         pairs = zip(results, described, strict=True)
         ctx.mark_non_differentiable(*(x for x, each in pairs if not each.needs_gradient))
         return tuple(results)
@@ -201,10 +201,11 @@ class _LinearRows(torch.autograd.Function):
         (by_row, program, size, _), wanted = ctx.options, list(map(int, ctx.needs_input_grad[2:]))
         described = row_program.from_text(program).results
         grads = [x for x, each in zip(given, described, strict=True) if each.needs_gradient]
+        keep, *tensors = ctx.saved_tensors
         if ctx.is_early:
-            gradients = [each * grads[0] for each in ctx.saved_tensors]
+            scale = scale_for(grads[0], keep)
+            gradients = [each * scale for each in tensors]
         else:
-            keep, *tensors = ctx.saved_tensors
             gradients = _call(tensors, keep, grads, by_row, program, wanted, size)[len(described) :]
         return None, None, *(x if each else None for x, each in zip(gradients, wanted, strict=True))
 
