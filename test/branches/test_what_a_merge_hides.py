@@ -197,7 +197,21 @@ def test_a_write_that_autograd_is_not_told_of_after_a_side_has_saved_the_tensor(
         weight.data.mul_(0.5)
         return y
 
-    assert "written afterwards" in refusal_of(step, vector(), masks()[0], vector(1))
+    def in_a_later_branch(x, m, weight):
+        y = x * weight if m.any() else x * 1
+        if m[2]:
+            weight.data.mul_(0.5)
+        return y
+
+    def on_the_other_side(x, m, weight):
+        if m.any():
+            return x * weight
+        weight.data.mul_(0.5)
+        return x * 1
+
+    for each in (step, in_a_later_branch):
+        assert "written afterwards" in refusal_of(each, vector(), masks()[0], vector(1))
+    assert_static(on_the_other_side, calls(vector(1)))
 
 
 def test_a_write_to_a_merged_tensor_that_one_side_has_saved():

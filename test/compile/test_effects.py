@@ -117,6 +117,14 @@ def test_a_head_of_no_labels_has_zero_gradients_though_its_loss_is_nan(finish):
     torchmask.verify(step, backend="aot_eager", head_capacity=4)(*given)
 
 
+def test_a_head_whose_classes_all_weigh_nothing_has_eager_codes_nans():
+    def step(hidden, weight, target):
+        return functional.cross_entropy(hidden @ weight.T, target, weight.new_zeros(256))
+
+    hidden, weight = (torch.randn(n, 4).double().requires_grad_() for n in (8, 256))
+    torchmask.verify(step, backend="aot_eager", head_capacity=8)(hidden, weight, torch.arange(8))
+
+
 def test_enable_grad_records_nothing_for_a_caller_in_inference_mode():
     def step(x, m):
         with torch.enable_grad():

@@ -18,6 +18,9 @@ PROGRAMS = {
     "powers": lambda s: s.sum() * (-1) ** len(s) + (len(s) - 3.0) ** 2.0,
     "diff": lambda s: (s.diff(dim=0).square().sum(), s.diff(2, 0).square().sum()),
     "trapezoid": lambda s: torch.trapezoid(s, dx=0.5, dim=0) * math.cos(len(s)),
+    "diff's strides": lambda s: (
+        (d := s.diff(dim=-1)).view(-1).sum() + s.T.diff().stride(0) + d.stride(1)
+    ),
     "roll": lambda s: s.roll(1, 0).cumsum(0).square().sum(),
     "cummax": lambda s: s.detach().cummax(0).values.sum(),
     "cumprod": lambda s: s.detach().cumprod(0).sum(),

@@ -51,8 +51,6 @@ def _fails_in_backward(program, arguments):
 
 def verdict_on(case, backend, reached=None):
     """static=True pads all that can be. Where it gives up, the default must still be right."""
-    if reason := next((x for start, x in LEFT_OUT.items() if case.name.startswith(start)), None):
-        return f"left out: {reason}"
     (program, calls), asserted = settings.applied_to(case), []
     run = {"function": program, "calls": calls, "backend": backend}
     run |= settings.TOLERANCES.get(case.setting, {})
@@ -111,6 +109,8 @@ def main():
     reached, is_sampled = set(), arguments.backend == "inductor" and not arguments.names
 
     def job(case):
+        if reasons := [x for start, x in LEFT_OUT.items() if case.name.startswith(start)]:
+            return case.name, lambda: f"left out: {reasons[0]}"
         if arguments.backend == "onnx":
             return case.name, lambda: in_onnx.verdict_on(case)
         return f"{case.name}, {case.setting}", lambda: verdict_on(case, arguments.backend, reached)

@@ -105,10 +105,13 @@ def isin(
     return ((hits > 0) != invert).view(values.shape)
 
 
-def _neighbours(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x[1:]` and `x[:-1]`, whose gradients torch 2.11 cannot trace."""
-    places = torch.arange(torch.sym_max(x.shape[0] - 1, 0), device=x.device)
-    return x.index_select(0, places + 1), x.index_select(0, places)
+def _neighbours(x: Tensor, dim: int) -> list[Tensor]:
+    """`x[1:]` and `x[:-1]` along `dim`, whose gradients torch 2.11 cannot trace as slices. They keep
+    the order of `x` in memory."""
+    order = symbols.order_of_dims(x)
+    back, own = [order.index(each) for each in range(x.dim())], order.index(dim % x.dim())
+    places = torch.arange(torch.sym_max(x.shape[dim] - 1, 0), device=x.device)
+    return [x.permute(order).index_select(own, each).permute(back) for each in (places + 1, places)]
 
 
 def diff(
@@ -116,10 +119,10 @@ def diff(
 ) -> Tensor:
     """torch's own asks whether there are more than `n` elements."""
     parts = [each for each in (prepend, input, append) if each is not None]
-    x = torch.cat(parts if n else [input], dim).movedim(dim, 0)
+    x = torch.cat(parts, dim) if n and len(parts) > 1 else input.clone()
     for _ in range(n):
-        x = (torch.ne if x.dtype == torch.bool else torch.sub)(*_neighbours(x))
-    return x.movedim(0, dim)
+        x = (torch.ne if x.dtype == torch.bool else torch.sub)(*_neighbours(x, dim))
+    return x
 
 
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None) -> Tensor:
@@ -134,7 +137,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
 
 def trapezoid(y: Tensor, *, dx: Any = 1, dim: int = -1) -> Tensor:
     """torch's own reads the first element."""
-    return torch.add(*_neighbours(y.movedim(dim, 0))).sum(0) * (dx / 2)
+    return torch.add(*_neighbours(y, dim)).sum(dim) * (dx / 2)
 
 
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:

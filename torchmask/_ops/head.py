@@ -297,7 +297,8 @@ def mean_loss(total: Tensor, target: Tensor, ignore_index: int, class_weights: A
     else:
         each = class_weights.detach().to(total.dtype)[target.clamp(0, len(class_weights) - 1)]
         count = ops.masked_sum.default(each, kept)
-    return torch.where(count != 0, total / torch.where(count != 0, count, 1), math.nan)
+    has_targets = count != 0 if class_weights is None else ops.bool_any.default(kept)
+    return torch.where(has_targets, total / torch.where(has_targets, count, 1), math.nan)
 
 
 def head_loss(

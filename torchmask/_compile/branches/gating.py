@@ -20,6 +20,7 @@ from torchmask._compile.branches.ops import (
     TIE,
     choose,
     enter,
+    is_taken,
     leave,
     write_back,
 )
@@ -51,14 +52,23 @@ def _idle_index(tracer: joint.Tracer, node: Node, operand: Node, index: Tensor) 
     return in_turn(together, sizes, index.device)[list(dims).index(operand)].to(index.dtype)
 
 
+def _rivals_of(side: int, parents: dict[int, int]) -> Iterator[int]:
+    """The other side of its branch, and of each branch that it is in."""
+    while side:
+        yield side ^ 1
+        side = parents.get(side, 0)
+
+
 def mark_copies_that_go_stale(nodes: list[Node]) -> None:
     """On dynamo's graph: a side's copy of a tensor that the code writes to later, and a merged
     tensor that it writes to."""
     writers = [each for each in nodes if effects.effects_of(each).written]
+    parents: Any = {each.args[3]: each.args[4] for each in nodes if each.target is is_taken}
     for node in (each for each in nodes if each.target in (enter, choose, leave)):
         later = [each for each in writers if each.graph is node.graph and each > node]
-        if node.target is enter:  # the other side's write is not for this one to see
-            later = [each for each in later if each.target is not write_back]
+        if node.target is enter:  # a write of the other side is not for this one to see
+            apart = {side_of(node), *_rivals_of(side_of(node), parents)}
+            later = [x for x in later if not (x.target is write_back and x.args[3] in apart)]
         written = dynamo.example_of(node.args[0] if node.target is enter else node)
         if effects.is_written(later, [written]):
             joint.tag(node, _GOES_STALE, True)
