@@ -106,8 +106,8 @@ def isin(
 
 
 def _neighbours(x: Tensor, dim: int) -> list[Tensor]:
-    """`x[1:]` and `x[:-1]` along `dim`, whose gradients torch 2.11 cannot trace as slices. They keep
-    the order of `x` in memory."""
+    """`x[1:]` and `x[:-1]` along `dim`, whose gradients torch 2.11 cannot trace as slices. They
+    keep the order of `x` in memory."""
     order = symbols.order_of_dims(x)
     back, own = [order.index(each) for each in range(x.dim())], order.index(dim % x.dim())
     places = torch.arange(torch.sym_max(x.shape[dim] - 1, 0), device=x.device)
