@@ -165,6 +165,7 @@ def test_a_bug_in_any_function_leaves_the_result():
     (census := Saboteur()).run()
     # These lie between torch and `own_code`, or are that, and do nothing else.
     is_between = ("steered_", "evaluate_and_tell", "compare", "passing_on", "own_code")
+    is_between += ("__torch_dispatch__",)
     victims = [x for x in census.seen if not x.co_name.startswith(is_between)]
     assert len(victims) > 200
     for victim in victims[:: 1 if IN_FULL else 17]:

@@ -34,8 +34,8 @@ def test_dividing_nothing_by_zero(divisor):
     assert assert_like_eager(body)
 
 
-def test_an_operator_with_a_shortcut_for_nothing_proves_nothing():
-    assert not assert_like_eager("return torch.trapezoid(x[e]),")
+def test_an_operator_with_a_known_shortcut_for_nothing_is_right_for_any_count():
+    assert assert_like_eager("return torch.trapezoid(x[e]), torch.trapezoid(x[e], x[e].exp())")
 
 
 @pytest.mark.parametrize("source", ["x[e][None, None]", "x[m][None]"])

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchmask._compat.dynamo import named_arguments
+from torchmask._compat.faults import own_code
 
 Memory = int
 
@@ -59,8 +60,9 @@ class WatchingWrites(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        changed = tree_leaves(_written_by(func, args, kwargs))
-        self.written += [each for each in changed if isinstance(each, Tensor)]
-        if getattr(func, "namespace", "prim") != "prim" and hasattr(func, "_schema"):
-            self.calls.append(Dispatched(func, named_arguments(func, args, kwargs)))
+        with own_code():
+            changed = tree_leaves(_written_by(func, args, kwargs))
+            self.written += [each for each in changed if isinstance(each, Tensor)]
+            if getattr(func, "namespace", "prim") != "prim" and hasattr(func, "_schema"):
+                self.calls.append(Dispatched(func, named_arguments(func, args, kwargs)))
         return func(*args, **kwargs)
