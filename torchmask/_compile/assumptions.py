@@ -21,27 +21,20 @@ from torchmask._compat.symbols import Answer
 
 # These test for counts of 0 and 1 only to take a shortcut. Their general way is right for any.
 _RIGHT_FOR_ANY_COUNT = {
-    *(
-        "logsumexp",
-        "special_logsumexp",
-        "cummax",
-        "cummin",
-        "roll",
-        "fft_fftshift",
-        "fft_ifftshift",
-    ),
-    *("cdist", "scaled_dot_product_attention", "take", "_unsafe_masked_index_put_accumulate"),
-    *(f"{name}Backward" for name in ("Cummax", "Cummin")),
-    *("tensordot", "inner", "trapezoid", "trapz", "dropout", "dropout1d", "dropout2d", "dropout3d"),
-    *("log_sigmoid", "NativeBatchNormLegitBackward"),
+    *("logsumexp", "special_logsumexp", "log_sigmoid", "cummax", "cummin", "trapezoid", "trapz"),
+    *("roll", "fft_fftshift", "fft_ifftshift", "take", "_unsafe_masked_index_put_accumulate"),
     *("gather", "scatter", "scatter_add", "scatter_reduce"),
+    *("cdist", "scaled_dot_product_attention", "tensordot", "inner"),
+    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
     *(f"{name}{rank}d" for name in ("max_unpool", "adaptive_avg_pool") for rank in (1, 2, 3)),
-    *(f"{name}Backward" for name in ("Addmm", "Mm", "Cumsum", "Cumprod", "Prod", "Repeat", "Roll")),
     *(
         f"{name}Backward"
-        for name in ("Var", "VarMean", "Std", "StdMean", "Logsumexp", "LogSigmoid")
+        for name in (
+            *("Cumsum", "Cumprod", "Cummax", "Cummin", "Logcumsumexp", "Logsumexp", "LogSigmoid"),
+            *("Prod", "Var", "VarMean", "Std", "StdMean", "NativeBatchNormLegit"),
+            *("Addmm", "Mm", "Cdist", "Repeat", "Roll", "Embedding", "UnsafeMaskedIndex"),
+        )
     ),
-    *(f"{name}Backward" for name in ("Logcumsumexp", "Embedding", "Cdist", "UnsafeMaskedIndex")),
 }
 # These test for them only to raise an error. Under static=True, an empty selection never reaches
 # those tests of a norm.
