@@ -162,7 +162,7 @@ def machinery() -> Iterator[Case]:
     rows, flat = torch.rand(4096, 256), torch.rand(1 << 20)
     by_row, by_element = torch.rand(4096) < 0.5, torch.rand(1 << 20) < 0.5
     early = mock.patch("torchmask._compile.stages.rewrite", return_value=[])
-    halves = mock.patch("torchmask._compile.fixed.bools.WORTH_CONVERTING", 1 << 62)
+    halves = mock.patch("torchmask._compile.operators.bools.WORTH_CONVERTING", 1 << 62)
     for name, function, switch, x, other, mask in (
         ("early reduction, [4K,256]", row_sum, early, rows, rows, by_row),
         ("early assignment, [4K,256]", row_assignment, early, rows, rows[by_row], by_row),

@@ -1,20 +1,24 @@
-"""Prints the table in docs/compile.md of the operators that the fixed-shape pass has rules for."""
+"""Prints the table in docs/compile.md of the operators that have rules for selections."""
 
 from collections import defaultdict
 
-from torchmask._compile.branches.ops import NAMESPACE
-from torchmask._compile.fixed.rules import RULES
+import torch
+
+from torchmask._compile.ir.marks import NAMESPACE
+from torchmask._compile.operators.table import ROWS
 
 
 def rule_table() -> str:
     names = defaultdict(set)
-    for operator, rule in RULES.items():
-        namespace, name, *_ = str(operator).split(".")
+    for operator, facts in ROWS.items():
+        if "rule" not in facts or operator is torch.Tag.pointwise:
+            continue
+        namespace, name, *_ = str(operator).replace("::", ".").split(".")
         if namespace not in ("prims", NAMESPACE) and not name.startswith("_"):
-            own = name if namespace == "aten" else f"{namespace}.{name}"
-            names[rule.__module__.rpartition(".")[2]].add(f"`{own}`")
-    rows = (f"| {kind} | {', '.join(sorted(own))} |" for kind, own in sorted(names.items()))
-    return "\n".join(["| Rules for | Operators |", "|---|---|", *rows])
+            family = facts["rule"].__module__.rpartition(".")[2].replace("_", " ")
+            names[family].add(f"`{name}`" if namespace == "aten" else f"`{namespace}.{name}`")
+    rows = (f"| {family} | {', '.join(sorted(each))} |" for family, each in sorted(names.items()))
+    return "\n".join(["| Family | Operators |", "|---|---|", *rows])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from torchmask._compat import trees
+from torchmask._compat.runtime import trees
 from torchmask._ops.normalize import UNSCALED, Statistic, normalize, normalize_, tv_tensors
 from torchmask._ops.normalize_any import normalize_by_tensors
 

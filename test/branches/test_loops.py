@@ -7,8 +7,9 @@ import torch
 from branching import assert_static, calls, compiled, each_of, masks, place_of, refusal_of, vector
 
 import torchmask
-from torchmask._compile import stages
-from torchmask._compile.branches.refusals import MOST_PATHS, MOST_TURNS
+from torchmask._compile.attempt import Attempt
+from torchmask._compile.capture.branches.retrying import MOST_PATHS, MOST_TURNS
+from torchmask._compile.pad import padding
 
 
 def over_a_selection(x, m):
@@ -89,7 +90,7 @@ class Experts(torch.nn.Module):
 
 def nodes_of(function, *arguments):
     """Those of dynamo's graph."""
-    with mock.patch.object(stages, "compile_graph", wraps=stages.compile_graph) as spy:
+    with mock.patch.object(Attempt, "compile", autospec=True, side_effect=Attempt.compile) as spy:
         compiled(function)(*arguments)
     return list(spy.call_args.args[1].graph.nodes)
 
@@ -289,6 +290,6 @@ def test_static_true_after_dynamo_has_left_the_function_to_python(first):
     assert first(routed, backend="aot_eager")(x, m) == 4
     graphs = []
     step = torchmask.compile(routed, static=True, backend="aot_eager")
-    with mock.patch.object(stages, "pad", lambda graph, *rest: graphs.append(graph) or []):
+    with mock.patch.object(padding, "find_groups", lambda graph: graphs.append(graph) or []):
         assert step(x, m) == 4
     assert len(graphs) == 1

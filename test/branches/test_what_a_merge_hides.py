@@ -6,7 +6,7 @@ from opinfos import with_the_pinned_op_db
 from torch import Tensor, nn
 
 import torchmask
-from torchmask._compile.branches.observable import ALWAYS_KEPT, aspects_shown_by
+from torchmask._compile.capture.branches.observable import ALWAYS_KEPT, aspects_shown_by
 
 
 def writes_through_contiguous(x, m):

@@ -12,9 +12,11 @@ from thinning import IN_FULL
 from torch._dynamo.utils import counters
 
 import torchmask
-from torchmask._compile import stages
-from torchmask._compile.fixed.rules import RULES
-from torchmask._compile.trace import Trace
+from torchmask._compile.attempt import Attempt
+from torchmask._compile.capture.steering import Steering
+from torchmask._compile.operators import table
+from torchmask._compile.pad import padding
+from torchmask._compile.rewrite import early
 from torchmask._library import PACKAGE
 
 
@@ -38,14 +40,16 @@ def broken(*_, **__):
 
 
 BUGS = {
-    "at a node": lambda: mock.patch.object(Trace, "_observe", broken),
-    "at a selection": lambda: mock.patch.object(Trace, "captures", broken),
-    "at an input": lambda: mock.patch.object(Trace, "build_input", broken),
-    "at a guard": lambda: mock.patch.object(Trace, "_observe_guard", broken),
-    "in a rewrite": lambda: mock.patch.object(stages, "rewrite", broken),
-    "in the joint graph": lambda: mock.patch.object(stages, "pad", broken),
-    "in a rule": lambda: mock.patch.dict(RULES, {torch.ops.aten.sum.default: broken}),
-    "after the trace": lambda: mock.patch("torchmask._compat.frames.Frame.graph_break", broken),
+    "at a node": lambda: mock.patch.object(Steering, "_observe", broken),
+    "at a selection": lambda: mock.patch.object(Steering, "captures", broken),
+    "at an input": lambda: mock.patch.object(Steering, "build_input", broken),
+    "at a guard": lambda: mock.patch.object(Steering, "_observe_guard", broken),
+    "in a rewrite": lambda: mock.patch.object(early, "_rewrite", broken),
+    "in the joint graph": lambda: mock.patch.object(padding, "find_groups", broken),
+    "in a rule": lambda: mock.patch.dict(table.ROWS[torch.ops.aten.sum], rule=broken),
+    "after the trace": lambda: mock.patch(
+        "torchmask._compat.dynamo.frames.Frame.graph_break", broken
+    ),
 }
 
 
@@ -91,7 +95,7 @@ def test_a_filter_makes_it_an_error_of_its_own_kind():
 
 def test_static_refuses_and_explain_reports_it():
     with BUGS["in a rewrite"]():
-        with pytest.raises(RuntimeError, match=r"(?s)static=True.*failed at its stages\.py"):
+        with pytest.raises(RuntimeError, match=r"(?s)static=True.*failed at its early\.py"):
             outcome_of(torchmask.compile(step, backend="aot_eager", static=True))
         with pytest.warns(torchmask.FallbackWarning):
             report = torchmask.explain(step, backend="aot_eager")(torch.ones(3), torch.ones(3) > 0)
@@ -120,7 +124,10 @@ with mock.patch("{target}", None):
 
 @pytest.mark.parametrize(
     "target",
-    ["torchmask._compat.symbols.counts_in", "torchmask._compile.stages.gate_gradients"],
+    [
+        "torchmask._compat.graphs.symbols.counts_in",
+        "torchmask._compile.protect.gradients._depends_on_sides",
+    ],
 )
 def test_torch_logs_nothing(target):
     done = python("-c", QUIET.format(target=target))
@@ -147,7 +154,7 @@ class Saboteur:
     def run(self):
         """Python drops a profiler that raises, so a bug strikes once."""
         torch.compiler.reset()
-        run = Trace._run_with_hooks
+        run = Attempt._run_steered
 
         def watched(*args):
             sys.setprofile(self)
@@ -156,15 +163,15 @@ class Saboteur:
             finally:
                 sys.setprofile(None)
 
-        with mock.patch.object(Trace, "_run_with_hooks", watched):
+        with mock.patch.object(Attempt, "_run_steered", watched):
             return outcome_of(torchmask.compile(step, backend="aot_eager"))
 
 
 @pytest.mark.slow
 def test_a_bug_in_any_function_leaves_the_result():
     (census := Saboteur()).run()
-    # These lie between torch and `own_code`, or are that, and do nothing else.
-    is_between = ("steered_", "evaluate_and_tell", "compare", "passing_on", "own_code")
+    # These lie between torch and `errors_as_faults`, or are that, and do nothing else.
+    is_between = ("steered_", "evaluate_and_tell", "compare", "call_wrapped", "errors_as_faults")
     is_between += ("__torch_dispatch__",)
     victims = [x for x in census.seen if not x.co_name.startswith(is_between)]
     assert len(victims) > 200

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchmask
 from tools.toolchain import ROOT
-from torchmask._compat import frames
+from torchmask._compat.dynamo import errors
 
 WORKS = """
 import torch, torchmask
@@ -72,7 +72,7 @@ hooks.when_imported("torch._dynamo.eval_frame", features.Feature.ONNX, lambda mo
 @pytest.mark.parametrize(
     "change",
     [
-        "import torchmask._compat.frames as frames; frames.Frame.__init__ = lambda _, t: t.renamed",
+        "from torchmask._compat.dynamo import frames; frames.Frame.__init__ = lambda _, t: t.gone",
         "del torch._dynamo.variables.base.ValueMutationExisting",
     ],
     ids=["an attribute of a trace", "an import"],
@@ -154,7 +154,7 @@ def test_a_flag_that_one_side_of_a_checkpoint_sets_is_not_lost():
 def test_dynamos_messages_are_still_recognised(function, kind):
     with pytest.raises(RuntimeError) as raised, torch._dynamo.error_on_graph_break(True):
         torch.compile(function, backend="eager")(torch.ones(2))
-    assert frames.kind_of_break(str(raised.value)) == kind
+    assert errors.kind_of_break(str(raised.value)) == kind
 
 
 def test_the_manual_lists_each_module_that_is_hooked():

@@ -17,22 +17,13 @@ from torch._inductor.codegen import cpp
 from torch._inductor.fx_passes import reinplace
 
 import torchmask
-from torchmask._compat import (
-    activation,
-    aot,
-    dynamo,
-    entries,
-    export,
-    handlers,
-    heap,
-    joint,
-    symbols,
-    variables,
-    writes,
-)
+from torchmask._compat.dynamo import activation, call_hooks, fx_nodes, handlers, heap, variables
+from torchmask._compat.dynamo.interpreter import Interpreter
 from torchmask._compat.features import Feature
-from torchmask._compat.interpreter import Interpreter
+from torchmask._compat.frontends import export
+from torchmask._compat.graphs import aot, compilers, joint, metadata, symbols
 from torchmask._compat.probes import PROBES
+from torchmask._compat.runtime import writes
 from torchmask._library import ops
 
 BY_NAME = {each.__name__: each for each in PROBES}
@@ -117,7 +108,7 @@ CHANGES = {
         "attributes lie elsewhere": lambda: patch(heap.Heap, "restore", nothing),
         "inputs are built elsewhere": lambda: unwrapped(VariableBuilder, "__call__"),
         "nodes are made elsewhere": lambda: patch(Interpreter, "_hook_tracer", nothing),
-        "tags do not reach the joint graph": lambda: patch(joint, "tag_of", lambda *_: None),
+        "tags do not reach the joint graph": lambda: patch(metadata, "tag_of", lambda *_: None),
         "step is not called": lambda: without_hook_on_translator("step"),
         "the place is not saved": lambda: without_register("instruction_pointer"),
     },
@@ -154,7 +145,7 @@ CHANGES = {
         "no guard is made": lambda: patch(variables.guards, "install_guard", nothing),
     },
     "a_gradient_out_of_nothing_is_found": {
-        "a Function is called otherwise": lambda: patch(dynamo, "backward_of", lambda _: None),
+        "a Function is called otherwise": lambda: patch(fx_nodes, "backward_of", lambda _: None),
     },
     "a_loop_gets_its_items": {
         "calls take another way": lambda: without_hook_on_translator("call_function"),
@@ -166,10 +157,12 @@ CHANGES = {
         "its wrapper is not found": lambda: patch(Interpreter, "skip_ddps_split", nothing),
     },
     "a_function_that_was_left_to_python_is_traced_again": {
-        "the mark stays": lambda: patch(entries, "look_again", nothing),
+        "the mark stays": lambda: patch(call_hooks, "clear_skip_mark", nothing),
     },
     "inductor_runs_our_pass": {
-        "the setting is ignored": lambda: patch(joint, "with_inductor", lambda stock, *_: stock),
+        "the setting is ignored": lambda: patch(
+            compilers, "with_inductor", lambda stock, *_: stock
+        ),
     },
     "inductor_never_sees_a_write_of_ours": {
         "no rule fires": lambda: without_rules_for("FunctionalTensorMode"),
@@ -210,7 +203,7 @@ def probe(name):
     if is_of_onnx and not importlib.util.find_spec("onnxscript"):
         pytest.skip("needs onnxscript")
     torchmask.compile(abs)  # which attaches to dynamo
-    entries._by_function.clear()  # an earlier run of the probe would still be served
+    call_hooks._by_function.clear()  # an earlier run of the probe would still be served
     return BY_NAME[name]
 
 

@@ -8,8 +8,8 @@ import torch
 
 import torchmask
 from tools.toolchain import ROOT
-from torchmask._compile.checks import Checks, check
-from torchmask._compile.fixed.counts import Counts
+from torchmask._compile.ir.checks import Checks, check
+from torchmask._compile.ir.counts import Counts
 
 
 def checks_on(value):
@@ -34,7 +34,7 @@ def test_a_check_applies_only_where_its_condition_holds():
 def test_a_fact_proves_nothing_outside_its_side():
     checks, count = checks_on(3)
     checks.sides = (0, 2)
-    checks.require(count >= 2, "unused")
+    checks.assert_and_assume(count >= 2, "unused")
     for sides, is_known in (((0, 2), True), ((0, 2, 4), True), ((0, 3), False), ((0,), False)):
         checks.sides = sides
         assert checks.proves(count >= 1) == is_known
@@ -42,9 +42,9 @@ def test_a_fact_proves_nothing_outside_its_side():
 
 def test_only_what_eager_code_requires_proves_anything():
     checks, count = checks_on(5)
-    checks.confirm(count >= 4, "unused")
+    checks.assert_only(count >= 4, "unused")
     assert not checks.proves(count >= 4)
-    checks.require(sympy.Eq(count, 5), "unused")
+    checks.assert_and_assume(sympy.Eq(count, 5), "unused")
     assert checks.proves(count >= 4)
 
 

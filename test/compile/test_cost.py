@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from torch._inductor import lowering
 
 import torchmask
-from torchmask._compile.fixed import prices
 
 BOUNDARIES = torch.linspace(0, 2, 256)
 CHEAP = {
@@ -35,9 +33,3 @@ def test_a_large_selection(name):
 def test_a_small_selection_is_padded_all_the_same(name):
     x = torch.rand(64)
     assert torchmask.explain(lambda x, m: COSTLY[name](x[m]).sum())(x, x < 0.5).static
-
-
-def test_each_price_is_that_of_an_operator():
-    spaces = torch.ops.aten, torch.ops.prims, torch.ops.torchmask
-    assert lowering  # it defines inductor's own operators
-    assert [x for x in prices._ALL if not any(hasattr(each, x) for each in spaces)] == []

@@ -263,7 +263,7 @@ def test_a_target_out_of_range_is_still_an_error(name):
 
 
 def test_a_fault_in_the_rewrite_costs_only_the_gain(monkeypatch):
-    monkeypatch.setattr("torchmask._compile.head.Cone", None)
+    monkeypatch.setattr("torchmask._compile.rewrite.head.Cone", None)
     with pytest.warns(torchmask.FallbackWarning):
         assert not skips_rows(with_head(flat), arguments(), backend="aot_eager")
 

@@ -1,5 +1,6 @@
 """A rule says where the elements of its result lie, and padding reaches nothing."""
 
+import inspect
 import typing
 
 import comparison
@@ -8,8 +9,9 @@ import torch
 from masked_code import arguments, assert_like_eager, function_of
 
 import torchmask
-from torchmask._compile.fixed.context import RULES, Result
-from torchmask._compile.fixed.layout import Padded
+from torchmask._compile.operators import table
+from torchmask._compile.operators.context import Result
+from torchmask._compile.operators.layout import Padded
 
 aten = torch.ops.aten
 
@@ -58,19 +60,21 @@ def test_a_slice_may_meet_a_tensor_of_fixed_size():
 
 def test_the_type_of_each_rule_rules_out_a_bare_tensor():
     """mypy checks a rule against its annotation, but lets Any through."""
-    returned = {typing.get_type_hints(each)["return"] for each in RULES.values()}
+    rules = [row["rule"] for row in table.ROWS.values() if "rule" in row]
+    functions = (x if inspect.isfunction(x) else type(x).__call__ for x in rules)
+    returned = {typing.get_type_hints(each)["return"] for each in functions}
     assert returned <= {Result, Padded, list[Padded], type(None)}
 
 
 def test_a_bare_tensor_is_refused_all_the_same(monkeypatch):
-    monkeypatch.setitem(RULES, aten.exp.default, lambda cx, x: x.data.exp())
+    monkeypatch.setitem(table.ROWS, aten.exp, {"rule": lambda cx, x: x.data.exp()})
     function = function_of("return x[m].exp().sum()")
     with pytest.raises(RuntimeError, match="must return Padded, and not"):
         torchmask.compile(function, backend="aot_eager", static=True)(*arguments())
 
 
 def test_poisoned_padding_shows_up_a_rule_that_reads_it(monkeypatch):
-    monkeypatch.setitem(RULES, aten.sum.default, lambda cx, x: Padded.whole(x.data.sum()))
+    monkeypatch.setitem(table.ROWS[aten.sum], "rule", lambda cx, x: Padded.whole(x.data.sum()))
     function, calls = function_of("return (x[m] * 2).sum()"), [arguments()]
     torchmask.verify(function, backend="aot_eager")(*calls[0])  # the padding happens to be 0
     with pytest.raises(AssertionError, match="it is nan"):

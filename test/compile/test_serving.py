@@ -213,7 +213,7 @@ def test_compiled_autograd_traces_the_hook():
 def test_code_that_leaves_no_selection_to_stock_gets_no_hook_and_no_kernels():
     code = """
 import torch, torchmask
-from torchmask._compat import entries
+from torchmask._compat.dynamo import call_hooks
 
 def broken(x):
     y = x.sin()
@@ -224,7 +224,7 @@ def is_intercepted():
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::index.Tensor", "BackendSelect")
 
 def hooks():
-    return sorted(len(each.enter_exit_hooks) for each in entries._by_context)
+    return sorted(len(each.enter_exit_hooks) for each in call_hooks._by_context)
 
 plain = [torchmask.compile(f, backend="aot_eager") for f in (broken, lambda x: x[x > 0].sum())]
 unpadded = torchmask.compile(lambda x: x[x > 0], backend="aot_eager")
@@ -241,8 +241,8 @@ assert is_intercepted() and hooks() == [few, few, few + 1]
 def test_a_dynamo_without_the_hooks_costs_only_speed():
     code = """
 import pytest, torch, torchmask
-from torchmask._compat import entries
-entries._Entry.hook_each_context = lambda self: self.renamed
+from torchmask._compat.dynamo import call_hooks
+call_hooks._Entry.hook_each_context = lambda self: self.renamed
 x = torch.arange(4.0)
 with pytest.warns(RuntimeWarning, match="turned off its kernels for the selections"):
     assert torchmask.compile(lambda x: x[x > 1], backend="aot_eager")(x).tolist() == [2, 3]

@@ -8,7 +8,7 @@ from functorch.compile import make_boxed_func
 from support import assert_close
 
 import torchmask
-from torchmask._compat import joint
+from torchmask._compat.graphs import compilers
 
 
 @pytest.mark.cuda
@@ -20,7 +20,7 @@ def test_writes_are_spread_and_right(name, monkeypatch):
         run = scatters.CrowdCounter(module, crowds).run
         return make_boxed_func(torch.compiler.disable(run))
 
-    monkeypatch.setattr(joint, "boxed_nop", counting)
+    monkeypatch.setattr(compilers, "boxed_nop", counting)
     program = scatters.program_of(name)
     compiled = torchmask.compile(program, static=True, backend="aot_eager")
     for count in (3, 0, 64):

@@ -10,11 +10,13 @@ from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchmask
-from torchmask._compat.dynamo import is_compiler_crash
-from torchmask._compile.decisions import Decisions, Verdict
-from torchmask._compile.fixed import rules, walk
-from torchmask._compile.fixed.layout import Padded
-from torchmask._compile.notes import ASSUMED, STATIC_REFUSAL
+from torchmask._compat.dynamo.errors import is_compiler_crash
+from torchmask._compile.operators import table
+from torchmask._compile.operators.layout import Padded
+from torchmask._compile.pad import walk
+from torchmask._compile.report.decisions import Decisions
+from torchmask._compile.report.findings import Verdict
+from torchmask._compile.report.wording import ASSUMED, STATIC_REFUSAL
 
 PADDED, BROKEN, REFUSED = "one graph", "keeps a graph break", "refused by static=True"
 ASSERTED, ALWAYS_AN_ERROR = "fails an assumption of static=True", "always an error"
@@ -39,7 +41,7 @@ def _poisoned(value):
 
 @contextlib.contextmanager
 def poisoned_padding(reached=None):
-    """Fills the padding after each rule. `reached` gets each rule's name with each kind of layout
+    """Fills the padding after each rule. `reached` gets each operator with each kind of layout
     that it met: among its operands, or in its result if it makes a tensor from sizes."""
     apply_rule = walk.apply_rule
 
@@ -48,15 +50,21 @@ def poisoned_padding(reached=None):
         if reached is not None:
             tensors = cx.operands or [x for x in tree_leaves(result) if isinstance(x, Padded)]
             kinds = {own.kind for each in tensors for own in each.layouts if own} or {"whole"}
-            reached.update((name_of(rules.rule_for(cx)), kind) for kind in kinds)
+            reached.update((key_of(cx.op), kind) for kind in kinds)
         return tree_map(_poisoned, result)
 
     with mock.patch.object(walk, "apply_rule", apply_and_poison):
         yield
 
 
-def name_of(rule):
-    return f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}"
+def key_of(op):
+    """Under which the table of operators has its rule."""
+    key = table.key_of(op)
+    return (
+        key
+        if "rule" in table.ROWS.get(key, ()) or torch.Tag.pointwise not in op.tags
+        else torch.Tag.pointwise
+    )
 
 
 def shared_error(verifier, arguments):
@@ -118,13 +126,13 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
     counters.clear()
     verifier, errors = torchmask.verify(function, **options), []
     asserted = [] if asserted is None else asserted
-    fixed, record = [], Decisions.note
+    fixed, record = [], Decisions.record
 
-    def note(decisions, verdict, entries):
-        fixed.extend(entries if verdict is Verdict.FIXED else ())
-        record(decisions, verdict, entries)
+    def note(decisions, findings):
+        fixed.extend(x for x in findings if getattr(x, "verdict", None) is Verdict.FIXED)
+        record(decisions, findings)
 
-    with poisoned_padding(reached), mock.patch.object(Decisions, "note", note):
+    with poisoned_padding(reached), mock.patch.object(Decisions, "record", note):
         for index, arguments in enumerate(calls):
             if stops_at_stock and index and _has_broken() and not fixed:
                 return BROKEN

@@ -11,7 +11,7 @@ import programs
 import torch
 
 import torchmask
-from torchmask._compile import head
+from torchmask._compile.rewrite import head
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 6, 4, 260
 
@@ -100,7 +100,7 @@ def check(seed, backend="aot_eager"):
     torch.compiler.reset()
     verify = torchmask.verify(programs.function_of(source), **options)
     with (
-        mock.patch("torchmask._compile.head._LEAST_WORK", 0),
+        mock.patch("torchmask._compile.rewrite.head._LEAST_WORK", 0),
         mock.patch("torchmask._ops.chunks._LEAST_CHUNK_ROWS", 4),
         mock.patch("torchmask._ops.linear_rows._BLOCK_LOGITS", 3 * CLASSES),
         mock.patch("torchmask._ops.chunks._CHUNK_LOGITS", 0),

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import torchmask
-from torchmask._compile.notes import STATIC_REFUSAL
+from torchmask._compile.report.wording import STATIC_REFUSAL
 
 AGREES, REFUSED = "agrees", "refused by static=True"
 CONDITIONS = ["m.any()", "m.all()", "len(x[m]) > 1", "m[0]", "state.count > 2", "x[0, 0] > 0"]

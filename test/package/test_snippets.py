@@ -39,8 +39,8 @@ def test_the_first_example_prints_nothing_else(tmp_path):
 
 @pytest.mark.parametrize(("code", "output"), list(snippets()))
 def test_a_snippet(code, output, tmp_path, capsys):
-    if code.startswith("@rule"):  # a quotation, which would replace the rule that it shows
-        rules = ROOT.glob("torchmask/_compile/fixed/rules/*.py")
+    if code.startswith(("@rule", "declare(")):  # a quotation, which would list its operator twice
+        rules = ROOT.glob("torchmask/_compile/operators/families/*.py")
         assert any(code in each.read_text() for each in rules)
         return
     (tmp_path / "loss.py").write_text(code)

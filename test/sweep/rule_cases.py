@@ -51,6 +51,33 @@ BODIES = {
     "boxes": "roi_align(w[None, None], F.pad(s.detach().abs().cumsum(1), (1, 0)), 2)",
     "writes": "write(s, t)",
     "functions": "Doubled.apply(s)",
+    "ours on selections": "torchmask.pack(s, t[:, 0] > 0, 9), torchmask.pack(s, i > 1),"
+    "torchmask.mask_indices(t > 0), torchmask.unpack(s, i > 1, t),"
+    "torchmask.masked_select(s.detach(), t > 0)",
+    # Other operands would be fused.
+    "our blends": "torchmask.where(s > 0, s.detach() * 1j, t.detach() * 1j),"
+    "torchmask.masked_fill(s.detach() * 1j, t > 0, 2.0), torchmask.bool_not(stored(s > 0)),"
+    "[op(stored(s > 0), stored(t > 0)) for op in (torchmask.bool_add, torchmask.bool_mul)]",
+    "divisions": "i % (i + 1), i.fmod(i + 1), s / t, (i + 3).div(i + 1, rounding_mode='floor'),"
+    "torch.lcm(i, i + 2)",
+    "other extremes": "s.amin(0), s.max(0), t.argmin(), s.max(), s.min(), (s > 0).any(0)",
+    "other scans": "s.detach().cumprod(0), t.detach().cummin(0), s.detach().nanmedian(),"
+    "s.nanmedian(0), s.sort(dim=0, stable=True), aten._unique(i)[0]",
+    "other products": "torch.baddbmm(s[None], t[None], w[None]), torch.polar(s.abs(), t).detach(),"
+    "torch.complex(s, t).detach(),"
+    "torch.empty_strided((len(s), 4), (4, 1), device=w.device).copy_(s)",
+    "other random": "torch.randn(len(s), device=w.device) < 99, torch.randn_like(s) < 99,"
+    "torch.randint_like(i, 1), F.dropout(s * 0), s.detach().clone().bernoulli_(0.0),"
+    "[getattr(s.detach().clone(), x)() < 99 for x in ('uniform_', 'normal_', 'exponential_')]",
+    "pools": "F.avg_pool2d(s.view(-1, 1, 2, 2), 2),"
+    "F.avg_pool3d(s.view(-1, 1, 1, 2, 2), (1, 2, 1)),"
+    "F.adaptive_avg_pool2d(F.pad(s, (0, 6)).view(-1, 1, 5, 2), (3, 1)),"
+    "F.max_pool2d(F.pad(s, (0, 32)).view(-1, 1, 6, 6), 6), F.interpolate(s.detach()[:, None], 6)",
+    "other scatters": "w.scatter(0, i[:, None] * 0, 2.0),"
+    "w.scatter_reduce(0, i[:, None].expand(-1, 4), t, 'amax'),"
+    "w.detach().bfloat16().round().index_add(0, i, t.detach().bfloat16().round()),"
+    "w.masked_scatter(w > 9, s) if w[0, 0] < 9 else w",
+    "other views": "s.split(2, 1), s.detach().view(torch.int64), s[:, None].squeeze(1)",
 }
 NAMES = {
     "torch": torch,
@@ -70,6 +97,10 @@ class Doubled(torch.autograd.Function):
         return grad * 2
 
 
+def stored(mask):
+    return mask.to(torch.uint8).view(torch.bool)
+
+
 def write(s, t):
     s = s.clone()
     s[1:] *= 2
@@ -79,7 +110,7 @@ def write(s, t):
 
 
 def case_of(name, way):
-    names = NAMES | {"write": write, "Doubled": Doubled}
+    names = NAMES | {"write": write, "stored": stored, "Doubled": Doubled}
     if name == "boxes":  # only then, since a machine with a GPU may lack torchvision
         names["roi_align"] = importlib.import_module("torchvision.ops").roi_align
     body = eval(f"lambda s, t, i, w: ({BODIES[name]})", names)

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import typing
 import zlib
 from pathlib import Path
 
@@ -15,24 +14,11 @@ import long_run  # noqa: E402
 import module_cases  # noqa: E402
 import op_db_cases  # noqa: E402
 import rule_cases  # noqa: E402
+import rule_coverage  # noqa: E402
 import settings  # noqa: E402
 
-from torchmask._compile.fixed.layout import Kind  # noqa: E402
-from torchmask._compile.fixed.rules import RULES  # noqa: E402
 from torchmask._verify.run import Call, observe  # noqa: E402
 
-RULE_NAMES = set(map(comparison.name_of, RULES.values()))
-# No selection can be among the operands of these.
-TAKE_NO_LAYOUT = {
-    "pointwise._scalar_tensor",
-    "sources._item",
-    "sources._masked_scatter_backward",
-    "sources._mask_indices_dynamic",
-    "sources._pack",
-    "sources._pack_dynamic",
-}
-# These have no tensor operand either, and take whichever layout of the right length is at hand.
-PICK_A_LAYOUT = {f"pointwise._{name}" for name in ("empty", "full", "iota", "random")}
 LEFT_OUT = {
     **dict.fromkeys(["normal with out", "multinomial with out"], "a dead draw makes its `out`"),
     "linalg.matrix_rank.hermitian with out": "torch.compile never writes that `out`",
@@ -76,13 +62,6 @@ def verdict_on(case, backend, reached=None):
     return verdict
 
 
-def missing_from(reached):
-    kinds = typing.get_args(Kind)
-    wanted = {(x, kind) for x in RULE_NAMES - TAKE_NO_LAYOUT - PICK_A_LAYOUT for kind in kinds}
-    wanted |= {(rule, "window") for rule in PICK_A_LAYOUT}
-    return sorted((wanted | {(rule, "whole") for rule in TAKE_NO_LAYOUT}) - reached)
-
-
 def cases_named(names):
     if "rules" in names:
         pairs = [(name, way) for name in rule_cases.BODIES for way in layouts.WAYS]
@@ -120,8 +99,8 @@ def main():
         failures = long_run.run(map(job, chosen), arguments)
     is_whole = arguments.part == (1, 1) and not arguments.first and not is_sampled
     has_all_rules = is_whole and arguments.names in ([], ["rules"]) and arguments.backend != "onnx"
-    if has_all_rules and (missing := missing_from(reached)):
-        print(f"No case showed these rules these layouts: {missing}")
+    if has_all_rules and (missing := rule_coverage.layouts_missing_from(reached)):
+        print(f"No case showed these operators these layouts: {missing}")
         return 1
     return int(failures > 0)
 

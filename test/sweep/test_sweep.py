@@ -9,6 +9,7 @@ import module_cases
 import op_db_cases
 import pytest
 import rule_cases
+import rule_coverage
 import settings
 import sweep
 from opinfos import with_the_pinned_op_db
@@ -52,7 +53,7 @@ def test_the_other_kinds_of_case():
     assert in_onnx.verdict_on(of_a_module) == in_onnx.AGREES
 
 
-def test_each_rule_meets_a_layout_other_than_the_plain_one():
+def test_each_operator_with_a_rule_meets_a_layout_other_than_the_plain_one():
     reached, ways = set(), itertools.cycle([each for each in layouts.WAYS if each != "plain"])
     for name in rule_cases.BODIES:
         case = rule_cases.case_of(name, next(ways))
@@ -60,6 +61,5 @@ def test_each_rule_meets_a_layout_other_than_the_plain_one():
             case.program, case.calls, reached, backend="aot_eager", static=True
         )
         assert verdict == comparison.PADDED, case.name
-    assert {rule for rule, _ in reached} >= sweep.RULE_NAMES
-    beyond_plain = {rule for rule, kind in reached if kind not in ("mask", "whole")}
-    assert sweep.RULE_NAMES - beyond_plain == sweep.TAKE_NO_LAYOUT
+    missing = rule_coverage.operators_missing_from(reached)
+    assert missing == [], "use these operators on a selection in rule_cases.py"

@@ -1,7 +1,7 @@
 """Tells an error of torchmask's own from one of torch's or of the traced program.
 
-Code that torch calls while it traces runs under `own_code`, and calls the function that it wraps
-through `passing_on`. Whatever else goes wrong in there is a `Fault`.
+Code that torch calls while it traces runs under `errors_as_faults`, and calls the function that it
+wraps through `call_wrapped`. Whatever else goes wrong in there is a `Fault`.
 """
 
 import contextlib
@@ -26,6 +26,10 @@ class RaisedFallbackWarning(FallbackWarning, AssertionError):
     """Under a filter that makes it an error. Dynamo would wrap any other type in one of its own."""
 
 
+class StaticRefusal(RuntimeError):
+    """`static=True` or `export` cannot keep its promise for some code."""
+
+
 class Signal(Exception):
     """An exception that torchmask raises on purpose, and catches further out."""
 
@@ -37,7 +41,7 @@ class Fault(BaseException):
         self.error = error
 
 
-def passing_on(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_wrapped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -49,11 +53,11 @@ def is_fault(error: Exception) -> bool:
     ):
         return False
     calls = traceback.walk_tb(error.__traceback__)
-    return all(frame.f_code is not passing_on.__code__ for frame, _ in calls)
+    return all(frame.f_code is not call_wrapped.__code__ for frame, _ in calls)
 
 
 @contextlib.contextmanager
-def own_code() -> Iterator[None]:
+def errors_as_faults() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -49,7 +49,7 @@ def describe_those_off() -> str:
 
 
 @contextlib.contextmanager
-def providing(feature: Feature) -> Iterator[None]:
+def disable_if_torch_changed(feature: Feature) -> Iterator[None]:
     """An error in the block turns `feature` off, with one warning, and goes no further."""
     try:
         yield

@@ -6,14 +6,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torchmask._compat.features import Feature, providing
+from torchmask._compat.features import Feature, disable_if_torch_changed
 
 _waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
 def when_imported(name: str, feature: Feature, attach: Callable[[ModuleType], None]) -> None:
     """Calls `attach` with the module `name` once that is loaded, which can take seconds."""
-    attach = providing(feature)(attach)
+    attach = disable_if_torch_changed(feature)(attach)
     if name in sys.modules:
         attach(sys.modules[name])
         return

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from torchmask._compat import export as compat
-from torchmask._compat import frames, trees
-from torchmask._compat.writes import Memory, memory_of
-from torchmask._compile import MISFIT, Backend, backend_for
-from torchmask._export.portable import Portable, laid_out_as_traced
+from torchmask._compat.dynamo import frames
+from torchmask._compat.frontends import export as compat
+from torchmask._compat.runtime import trees
+from torchmask._compat.runtime.writes import Memory, memory_of
+from torchmask._compile.dynamo_backend import Backend, backend_for
 from torchmask._ops.apart import check_apart
 
 if TYPE_CHECKING:
@@ -38,13 +38,14 @@ class _Exporter(Backend):
     written: set[Memory]
 
     def __call__(self, module: GraphModule, inputs: list[Any], **options: Any) -> Any:
-        from torchmask._compile.overlap import written_inputs  # it imports sympy, which is slow
+        from torchmask._compile.ir.program import Inputs  # these import inductor, which is slow
+        from torchmask._export.portable import Portable
 
         dense = (x for x in inputs if isinstance(x, Tensor) and x.layout == torch.strided)
         self.read = set(map(memory_of, dense))
-        self.written = {memory_of(inputs[each]) for each in written_inputs(module)}
+        self.written = {memory_of(inputs[each]) for each in Inputs.of(module).written}
         compiled = super().__call__(module, inputs, **options)
-        self.conditions = compat.conditions_on_sizes(frames.current_steering().frame.shape_env)
+        self.conditions = compat.conditions_on_sizes(frames.running_attempt().frame.shape_env)
 
         def run(*inputs: Any) -> Any:
             if not self.has_compiled:
@@ -167,7 +168,7 @@ def _pairs_to_keep_apart(tensors: dict[Any, Tensor], backend: _Exporter) -> dict
 
 
 def _if_fixed(program: "ExportedProgram") -> "ExportedProgram":
-    from torchmask._compat import symbols  # it imports sympy, which is slow
+    from torchmask._compat.graphs import symbols  # it imports sympy, which is slow
 
     if symbols.counts_in([node.meta.get("val") for node in program.graph.nodes]):
         raise RuntimeError("export: fixed shapes need torch.compile, which is turned off")
@@ -181,12 +182,14 @@ def export(
     kwargs: dict[str, Any] | None = None,
     *,
     capacity: int | float | None = None,
+    head_capacity: int | float | None = None,
     **options: Any,
 ) -> "ExportedProgram":
     """`torch.export.export` for inference, with the fixed shapes of `compile(static=True)`.
 
-    No size in the program depends on data, or it raises the RuntimeError that `static=True` does.
-    `capacity` is that of `compile`. The other options are those of `torch.export.export`.
+    No size in the program depends on data, or it raises a RuntimeError that names the line.
+    `capacity` and `head_capacity` are those of `compile`. The other options are those of
+    `torch.export.export`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"export: module must be an nn.Module, but is {type(module).__name__}")
@@ -196,9 +199,11 @@ def export(
         raise ValueError("export: the program is one flat graph, so it preserves no module's call")
     options.pop("strict", None)  # dynamo reads the code in any case
     given = args, dict(kwargs or {})
-    backend = backend_for({"backend": "aot_eager"}, True, capacity, None, kind=_Exporter)
+    backend = backend_for({"backend": "aot_eager"}, True, capacity, head_capacity, kind=_Exporter)
     if not backend.fits_this_torch:
-        raise RuntimeError(f"export: {MISFIT}")
+        raise backend.refusal_for_a_misfit()
+    from torchmask._export.portable import laid_out_as_traced
+
     run = _compile(module, _marked(module, given, options.get("dynamic_shapes")), backend)
     if run is None:
         return _if_fixed(torch.export.export(module, *given, strict=False, **options))

@@ -1,6 +1,7 @@
 """Rewrites a static graph as it runs, so that more runtimes can take the program.
 
 Inductor's decompositions, which the rules are written for, leave operators that ONNX lacks.
+It imports inductor.
 """
 
 import contextlib
@@ -14,9 +15,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchmask._compat import dynamo, trees, writes
+from torchmask._compat.graphs import private_ops, symbols
+from torchmask._compat.runtime import dispatch, trees, writes
+from torchmask._strides import unpermuted
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 _TAKE_TENSORS_TOO = (
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.pow, aten.remainder, aten.fmod),
     *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.clamp_min, aten.clamp_max),
@@ -87,35 +90,34 @@ def _with_a_size_as_a_tensor(op: Any, x: Tensor, other: Any) -> Tensor:
 
 def _assert_as_ours(condition: Tensor, message: str) -> None:
     """ONNX keeps only those."""
-    dynamo.assert_on_device(
-        condition, message if dynamo.is_our_check(message) else f"torchmask: {message}"
+    dispatch.assert_on_device(
+        condition, message if dispatch.is_our_check(message) else f"torchmask: {message}"
     )
 
 
-# By name, since some exist only once inductor is loaded.
-_PORTABLE: dict[str, Callable[..., Any]] = {
-    "prims.iota.default": _iota,
-    "prims.rev.default": torch.flip,
-    "prims.convert_element_type.default": lambda x, dtype: x.to(dtype, copy=True),
-    "prims.device_put.default": lambda x, device, *rest: x.to(device, copy=True),
-    "prims.div.default": _divide_as_c_does,
-    **dict.fromkeys(("aten.div.Tensor_mode", "aten.div.Scalar_mode"), _divide),
-    **dict.fromkeys(("aten.fmod.Tensor", "aten.fmod.Scalar"), _fmod),
-    "aten.copy.default": _copy,
-    "aten.diagonal.default": _diagonal,
-    "prims.fma.default": lambda a, b, c: a * b + c,
-    "prims._low_memory_max_pool_with_offsets.default": _max_pool,
-    "prims._low_memory_max_pool_offsets_to_indices.default": lambda indices, *rest: indices,
+_PORTABLE: dict[Any, Callable[..., Any]] = {
+    prims.iota.default: _iota,
+    prims.rev.default: torch.flip,
+    prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True),
+    prims.device_put.default: lambda x, device, *rest: x.to(device, copy=True),
+    prims.div.default: _divide_as_c_does,
+    **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
+    **dict.fromkeys((aten.fmod.Tensor, aten.fmod.Scalar), _fmod),
+    aten.copy.default: _copy,
+    aten.diagonal.default: _diagonal,
+    prims.fma.default: lambda a, b, c: a * b + c,
+    private_ops.MAX_POOL.default: _max_pool,
+    private_ops.MAX_POOL_INDICES.default: lambda indices, *rest: indices,
     # A program takes inputs of any strides.
-    **dict.fromkeys(("aten.view.default", "aten._unsafe_view.default"), aten.reshape.default),
+    **dict.fromkeys((aten.view.default, private_ops.UNCHECKED_VIEW.default), aten.reshape.default),
     **dict.fromkeys(
-        ("aten.mul.Tensor", "aten.mul.Scalar"), partial(_with_a_size_as_a_tensor, aten.mul)
+        (aten.mul.Tensor, aten.mul.Scalar), partial(_with_a_size_as_a_tensor, aten.mul)
     ),
-    "aten.remainder.Scalar": partial(_with_a_size_as_a_tensor, aten.remainder),
-    "aten._assert_async.msg": _assert_as_ours,
-    "aten.where.self": _where,
-    "aten.amax.default": partial(_over_named_dims, aten.amax.default),
-    "aten.amin.default": partial(_over_named_dims, aten.amin.default),
+    aten.remainder.Scalar: partial(_with_a_size_as_a_tensor, aten.remainder),
+    private_ops.ASSERT: _assert_as_ours,
+    aten.where.self: _where,
+    aten.amax.default: partial(_over_named_dims, aten.amax.default),
+    aten.amin.default: partial(_over_named_dims, aten.amin.default),
 }
 
 
@@ -149,19 +151,16 @@ class Portable(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         exact = _with_exact_floats(func, args, options)
-        return _PORTABLE.get(str(func), func)(*args, **options) if exact is None else exact
+        return _PORTABLE.get(func, func)(*args, **options) if exact is None else exact
 
 
 def _in_its_order(x: Tensor) -> Tensor:
-    from torchmask._compat import symbols  # it imports sympy, which is slow
-
     x = aten.alias.default(x)  # or the trace would forget which of the two is the input
     steps = [symbols.hint(each) or math.inf for each in x.stride()]  # an expanded one goes first
     order = sorted(range(x.dim()), key=lambda dim: -steps[dim])
     if order == sorted(order):
         return aten.contiguous.default(x)  # the method would leave no trace
-    back = [order.index(dim) for dim in range(x.dim())]
-    return aten.contiguous.default(x.permute(order)).permute(back)
+    return unpermuted(aten.contiguous.default(x.permute(order)), order)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._compat import dynamo
-from torchmask._compat.writes import addresses_of
+from torchmask._compat.runtime import dispatch
+from torchmask._compat.runtime.writes import addresses_of
 
 # Stored programs hold this schema.
 _library = torch.library.Library("torchmask_export", "DEF")
@@ -47,4 +47,4 @@ torch.library.register_fake(ARE_APART, always_apart, lib=_library)
 def check_apart(written: Tensor, others: list[Tensor]) -> None:
     if others:
         message = "torchmask: an input that is written shares memory with another"
-        dynamo.assert_on_device(ARE_APART(written, others), message)
+        dispatch.assert_on_device(ARE_APART(written, others), message)

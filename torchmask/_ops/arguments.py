@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from torchmask._compat import jit
+from torchmask._compat.frontends import jit
 from torchmask._types import Dims
 
 _ACCEPTED = (float, int, type(None), Tensor, complex, Proxy)

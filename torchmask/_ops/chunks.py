@@ -1,5 +1,7 @@
 """What the operators share that make a layer's logits a chunk of rows at a time."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,3 +38,18 @@ def add_layer_gradients(
         of_weight.addmm_(of_logits.t(), chunk, beta=0 if is_first else 1)
     elif of_weight.numel():
         (of_weight.copy_ if is_first else of_weight.add_)(of_logits.to(chunk.dtype).t() @ chunk)
+
+
+def define_sized_and_counted(
+    name: str, arguments: str, results: str, kernel: Any, fake: Any
+) -> list[str]:
+    """An operator that is given its number of rows, and one that counts them on the host. `name`
+    lacks the last word of each overload. Returns their full names."""
+    forms = {"sized": (", SymInt size", ()), "counted": ("", (torch.Tag.cudagraph_unsafe,))}
+    names = [f"torchmask::{name}{form}" for form in forms]
+    for full_name, (size, tags) in zip(names, forms.values(), strict=True):
+        schema = f"({arguments}{size}) -> {results}"
+        torch.library.define(full_name, schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        torch.library.impl(full_name, ("cpu", "cuda"), kernel)
+        torch.library.register_fake(full_name, fake)
+    return names

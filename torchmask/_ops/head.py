@@ -13,10 +13,16 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
-from torchmask._compat.transforms import is_plain_tensor
+from torchmask._compat.frontends.transforms import is_plain_tensor
 from torchmask._library import ops
 from torchmask._ops.arguments import as_fx_call
-from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early, scale_for
+from torchmask._ops.chunks import (
+    add_layer_gradients,
+    chunks_of,
+    define_sized_and_counted,
+    may_differentiate_early,
+    scale_for,
+)
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
@@ -24,7 +30,7 @@ _ONE_DEVICE = "expected all tensors on the same device"
 _NAMESAKE = "torch.nn.functional.linear_cross_entropy"
 
 
-class Shaping(NamedTuple):
+class LossOptions(NamedTuple):
     """What the overloads `shaped_*` take beyond the others."""
 
     class_weights: Tensor | None = None
@@ -51,14 +57,14 @@ def _shares_of_classes(
     return weights.gather(0, targets[:, 0]) * (1 - smoothing), weights * (smoothing / len(weights))
 
 
-def _scores(logits: Tensor, shaping: Shaping) -> tuple[Tensor, Tensor | None]:
+def _scores(logits: Tensor, options: LossOptions) -> tuple[Tensor, Tensor | None]:
     """The log-probabilities, and the tanh of a soft cap. One takes the place of `logits`."""
     capped = None
-    if shaping.softcap is not None:
-        capped = logits.mul_(shaping.scale / shaping.softcap).tanh_()
-        logits = capped * shaping.softcap
-    elif shaping.scale != 1:
-        logits.mul_(shaping.scale)
+    if options.softcap is not None:
+        capped = logits.mul_(options.scale / options.softcap).tanh_()
+        logits = capped * options.softcap
+    elif options.scale != 1:
+        logits.mul_(options.scale)
     return torch.log_softmax(logits, 1, out=logits), capped
 
 
@@ -75,7 +81,7 @@ def _head(
     *rest: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and the `wanted` gradients of input, weight and bias. `grad` weighs each row."""
-    shaping, size = options_in(rest)
+    options, size = options_in(rest)
     wide = torch.promote_types(input.dtype, torch.float32)
     kept = target != ignore_index
     shares = input.new_ones((), dtype=wide) if grad is None else grad.to(wide)
@@ -84,19 +90,19 @@ def _head(
     losses = torch.empty_like(shares)
     of_weight = weight.new_empty(weight.shape if wanted[1] else 0, dtype=wide)
     of_bias = weight.new_zeros(len(weight) if wanted[2] else 0, dtype=wide)
-    is_weighed = grad is not None or size is not None or shaping.class_weights is not None
-    has_factors_of_one = not is_weighed and shaping.scale == 1
-    copies = 1 + (shaping.softcap is not None)
+    is_weighed = grad is not None or size is not None or options.class_weights is not None
+    has_factors_of_one = not is_weighed and options.scale == 1
+    copies = 1 + (options.softcap is not None)
     with torch.autocast(input.device.type, enabled=False):
         for part in chunks_of(len(rows), len(weight) * copies):
             chunk, labels = rows[part], targets[part, None]
-            scores, capped = _scores(functional.linear(chunk, weight, bias).to(wide), shaping)
-            own, each = _shares_of_classes(scores, labels, smoothing, shaping.class_weights)
+            scores, capped = _scores(functional.linear(chunk, weight, bias).to(wide), options)
+            own, each = _shares_of_classes(scores, labels, smoothing, options.class_weights)
             losses[part] = -scores.gather(1, labels)[:, 0] * own
             if smoothing:
                 losses[part] -= scores @ each
             if any(wanted):
-                factor = shares[part] * shaping.scale  # a spare row has a share of 0
+                factor = shares[part] * options.scale  # a spare row has a share of 0
                 scores.exp_()
                 if not has_factors_of_one:
                     scores.mul_(((own + each.sum()) * factor)[:, None])
@@ -118,11 +124,11 @@ def _head(
     )
 
 
-def options_in(rest: Sequence[Any]) -> tuple[Shaping, Any]:
+def options_in(rest: Sequence[Any]) -> tuple[LossOptions, Any]:
     """From the arguments after `wanted`, of any overload. The second is the size, or None."""
-    is_shaped = len(rest) >= len(Shaping._fields)
-    shaping = Shaping(*rest[: len(Shaping._fields)]) if is_shaped else Shaping()
-    return shaping, rest[-1] if len(rest) % len(Shaping._fields) else None
+    is_shaped = len(rest) >= len(LossOptions._fields)
+    options = LossOptions(*rest[: len(LossOptions._fields)]) if is_shaped else LossOptions()
+    return options, rest[-1] if len(rest) % len(LossOptions._fields) else None
 
 
 def _fake_head(input: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: Any) -> Any:
@@ -136,14 +142,14 @@ def _fake_head(input: Tensor, weight: Tensor, bias: Any, target: Tensor, *rest: 
     )
 
 
-def _call(arguments: Sequence[Any], shaping: Shaping, size: Any) -> Any:
+def _call(arguments: Sequence[Any], options: LossOptions, size: Any) -> Any:
     head = ops._linear_cross_entropy
-    is_plain = shaping.class_weights is None and shaping.scale == 1 and shaping.softcap is None
+    is_plain = options.class_weights is None and options.scale == 1 and options.softcap is None
     if is_plain:
         return head.counted(*arguments) if size is None else head.sized(*arguments, size)
     if size is None:
-        return head.shaped_counted(*arguments, *shaping)
-    return head.shaped_sized(*arguments, *shaping, size)
+        return head.shaped_counted(*arguments, *options)
+    return head.shaped_sized(*arguments, *options, size)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -164,7 +170,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     grad = scale_for(grad, tensors[3] != ctx.ignore_index) if ctx.sums else grad
     if not ctx.sums or any(each and not made for made, each in zip(ctx.made, needed, strict=True)):
         arguments = *tensors, grad, ctx.ignore_index, ctx.smoothing, True, needed
-        gradients = _call(arguments, Shaping(class_weights, ctx.scale, ctx.softcap), ctx.size)[1:]
+        gradients = _call(arguments, LossOptions(class_weights, ctx.scale, ctx.softcap), ctx.size)[
+            1:
+        ]
     elif not torch.compiler.is_compiling() and all(map(is_plain_tensor, (grad, of_weight))):
         # In place, to spare a copy of the largest tensor. A second backward makes them again.
         gradients = [each.data.mul_(grad) for each in (of_input, of_weight, of_bias)]
@@ -175,24 +183,20 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     return (*kept, *[None] * (len(ctx.needs_input_grad) - 3))
 
 
-def _define(overload: str, rest: str, *tags: torch.Tag) -> None:
-    name = f"torchmask::_linear_cross_entropy.{overload}"
-    torch.library.define(
-        name,
-        "(Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? grad, int ignore_index,"
-        f" float smoothing, bool sums, int[] wanted{rest}) -> (Tensor, Tensor, Tensor, Tensor)",
-        tags=(torch.Tag.pt2_compliant_tag, *tags),
-    )
-    torch.library.impl(name, ("cpu", "cuda"), _head)
-    torch.library.register_fake(name, _fake_head)
-    torch.library.register_autograd(name, _backward, setup_context=_save)
+_ARGUMENTS = (
+    "Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? grad, int ignore_index,"
+    " float smoothing, bool sums, int[] wanted"
+)
 
 
-_SHAPING = ", Tensor? class_weights, float scale, float? softcap"
-_define("sized", ", SymInt size")
-_define("counted", "", torch.Tag.cudagraph_unsafe)
-_define("shaped_sized", f"{_SHAPING}, SymInt size")
-_define("shaped_counted", _SHAPING, torch.Tag.cudagraph_unsafe)
+def _define(prefix: str, arguments: str) -> None:
+    name, results = f"_linear_cross_entropy.{prefix}", "(Tensor, Tensor, Tensor, Tensor)"
+    for each in define_sized_and_counted(name, arguments, results, _head, _fake_head):
+        torch.library.register_autograd(each, _backward, setup_context=_save)
+
+
+_define("", _ARGUMENTS)
+_define("shaped_", f"{_ARGUMENTS}, Tensor? class_weights, float scale, float? softcap")
 
 
 def _complaint(input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> str | None:
@@ -224,8 +228,8 @@ def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.to(dtype) if lowers else tensor
 
 
-def _complaint_of_shaping(shaping: Shaping, weight: Tensor) -> str | None:
-    class_weights, scale, softcap = shaping
+def _complaint_of_options(options: LossOptions, weight: Tensor) -> str | None:
+    class_weights, scale, softcap = options
     if not -math.inf < scale < math.inf:
         return f"scale must be finite, but is {scale}"
     if softcap is not None and not 0 < softcap < math.inf:
@@ -284,8 +288,8 @@ def linear_cross_entropy(
     if autocasts:
         tensors = [_autocast(each, torch.get_autocast_dtype(device)) for each in tensors]
     ignored = -100 if ignore_index is None else ignore_index
-    shaping = Shaping(weight, scale, softcap)
-    loss = head_loss(tensors, target, reduction, ignored, label_smoothing, size, shaping)
+    options = LossOptions(weight, scale, softcap)
+    loss = head_loss(tensors, target, reduction, ignored, label_smoothing, size, options)
     return loss.to(dtype or (loss if autocasts else input).dtype)
 
 
@@ -308,7 +312,7 @@ def head_loss(
     ignore_index: int,
     smoothing: float,
     size: int | None,
-    shaping: Shaping,
+    options: LossOptions,
 ) -> Tensor:
     """Takes input, weight and bias as they are. A half type gives float32."""
     input, weight, bias = tensors
@@ -316,7 +320,7 @@ def head_loss(
         raise ValueError(
             f'linear_cross_entropy: reduction must be "mean", "sum" or "none", but is {reduction!r}'
         )
-    complaint = _complaint(input, weight, bias, target) or _complaint_of_shaping(shaping, weight)
+    complaint = _complaint(input, weight, bias, target) or _complaint_of_options(options, weight)
     if not 0 <= smoothing <= 1:
         complaint = f"label_smoothing must be between 0 and 1, but is {smoothing}"
     if complaint:
@@ -325,7 +329,7 @@ def head_loss(
     early = sums and may_differentiate_early(input)
     wanted = [int(early and each is not None and each.requires_grad) for each in tensors]
     arguments = input, weight, bias, target, None, ignore_index, smoothing, sums, wanted
-    loss = _call(arguments, shaping, size)[0]
+    loss = _call(arguments, options, size)[0]
     if reduction == "mean":
-        return mean_loss(loss, target, ignore_index, shaping.class_weights)
+        return mean_loss(loss, target, ignore_index, options.class_weights)
     return loss

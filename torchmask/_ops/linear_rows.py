@@ -13,10 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchmask._compat import modes
+from torchmask._compat.runtime import modes
 from torchmask._library import ops
 from torchmask._ops import row_program
-from torchmask._ops.chunks import add_layer_gradients, chunks_of, may_differentiate_early, scale_for
+from torchmask._ops.chunks import (
+    add_layer_gradients,
+    chunks_of,
+    define_sized_and_counted,
+    may_differentiate_early,
+    scale_for,
+)
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
 
@@ -160,20 +166,13 @@ def _linear_rows(
         return [*_summed([spread_rows(each, keep) for each in run.results], program), *gradients]
 
 
-def _define(overload: str, size: str, *tags: torch.Tag) -> None:
-    name = f"torchmask::_linear_rows.{overload}"
-    torch.library.define(
-        name,
-        "(Tensor[] tensors, Tensor keep, Tensor[] grads, int by_row, str program, int[] wanted"
-        f"{size}) -> Tensor[]",
-        tags=(torch.Tag.pt2_compliant_tag, *tags),
-    )
-    torch.library.impl(name, ("cpu", "cuda"), _linear_rows)
-    torch.library.register_fake(name, _fake)
-
-
-_define("sized", ", SymInt size")
-_define("counted", "", torch.Tag.cudagraph_unsafe)
+define_sized_and_counted(
+    "_linear_rows.",
+    "Tensor[] tensors, Tensor keep, Tensor[] grads, int by_row, str program, int[] wanted",
+    "Tensor[]",
+    _linear_rows,
+    _fake,
+)
 
 
 def _call(*arguments: Any) -> list[Tensor]:

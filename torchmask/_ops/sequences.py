@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
-from torchmask._compat import dynamo
+from torchmask._compat.runtime import dispatch
 from torchmask._library import ops
 from torchmask._ops.arguments import as_fx_call
 from torchmask._ops.blend import masked_fill
@@ -46,7 +46,7 @@ def _ends_of_documents(mask: Tensor, is_last: Tensor, documents: int, check: Che
     ends, count = pack(so_far, is_last.flatten(), documents, check="none")
     if check != "none":
         message = "unpad: mask holds more documents than `documents` allows"
-        dynamo.assert_on_device(count <= documents, message)
+        dispatch.assert_on_device(count <= documents, message)
     # No padding for the case of none: Triton would read that from before the start of `ends`.
     last = ends.amax(0) if documents else 0
     return torch.where(ends > 0, ends, last)  # a spare one repeats the last

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._compat import dynamo
+from torchmask._compat.runtime import dispatch
 from torchmask._ops.head import options_in
 
 
 def _check(holds: Tensor, message: str) -> None:
-    dynamo.assert_on_device(holds.all(), f"torchmask: {message}")
+    dispatch.assert_on_device(holds.all(), f"torchmask: {message}")
 
 
 def _counts(mask: Tensor, batch_dims: int = 0) -> Tensor:
@@ -78,4 +78,4 @@ CONDITIONS: dict[str, Callable[[dict[str, Any]], None]] = {
 
 def assert_conditions(op: Any, args: Any, options: dict[str, Any]) -> None:
     if found := CONDITIONS.get(op.overloadpacket.__name__):
-        found(dynamo.named_arguments(op, args, options))
+        found(dispatch.named_arguments(op, args, options))

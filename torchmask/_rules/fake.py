@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._compat.fake import new_dynamic_size
+from torchmask._compat.runtime.fake import new_dynamic_size
 from torchmask._library import ops
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchmask._compat import transforms
+from torchmask._compat.frontends import transforms
 from torchmask._library import overloads
 
 _library = torch.library.Library("torchmask", "IMPL")

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchmask._compat import onnx
+from torchmask._compat.frontends import onnx
 from torchmask._library import overloads
 from torchmask._ops.apart import ARE_APART, always_apart
 from torchmask._ops.head import options_in
 from torchmask._rules.conditions import assert_conditions
+from torchmask._strides import unpermuted
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -193,7 +194,7 @@ class _Groups:
 
     def rescaled(self, values: Tensor, fill: float) -> Tensor:
         moved = self.kept(values, fill).to(self.dtype).reshape([self.shape[d] for d in self.order])
-        return moved.permute([self.order.index(d) for d in range(len(self.order))]).contiguous()
+        return unpermuted(moved, self.order).contiguous()
 
 
 def _limit(dtype: torch.dtype, highest: bool) -> float:

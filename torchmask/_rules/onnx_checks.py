@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from torchmask._compat import dynamo, onnx
+from torchmask._compat.frontends import onnx
+from torchmask._compat.runtime import dispatch
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -24,7 +25,7 @@ _LONGEST_NAME = 200
 def _call(graph: Graph, op: Any, *args: Any, name: str | None = None, **options: Any) -> Node:
     node = graph.create_node("call_function", op, args, options, name=name)
     node.meta["val"] = op(*map_arg(args, lambda each: each.meta["val"]), **options)
-    node.meta["nn_module_stack"] = {}  # the exporter warns of a node without one
+    onnx.place_outside_modules(node)
     return node
 
 
@@ -34,7 +35,7 @@ def _zero_unless_failed(graph: Graph, checks: list[Node]) -> Node:
     for each in checks:
         holds, message = each.args
         fails = _call(graph, aten.logical_not.default, _call(graph, aten.view.default, holds, [1]))
-        index = _call(graph, dynamo.CONVERT, fails, dtype=torch.int64)
+        index = _call(graph, dispatch.CONVERT, fails, dtype=torch.int64)
         table = zero or _call(graph, aten.zeros_like.default, index)
         name = "_".join(re.findall("[A-Za-z0-9]+", str(message)))[:_LONGEST_NAME]
         zero = _call(graph, aten.index_select.default, table, 0, index, name=name)
@@ -44,8 +45,8 @@ def _zero_unless_failed(graph: Graph, checks: list[Node]) -> Node:
 
 def _tie_results(graph: Graph) -> dict[str, str]:
     """Returns the new names of the inputs that are results. The other results keep theirs."""
-    asserts = graph.find_nodes(op="call_function", target=dynamo.ASSERT)
-    checks = [each for each in asserts if dynamo.is_our_check(each.args[1])]
+    asserts = graph.find_nodes(op="call_function", target=dispatch.ASSERT)
+    checks = [each for each in asserts if dispatch.is_our_check(each.args[1])]
     output, renamed = graph.output_node(), {}
     results = [x for x in output.all_input_nodes if isinstance(x.meta.get("val"), Tensor)]
     with graph.inserting_before(output):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._compat import aot
+from torchmask._compat.graphs import aot
 from torchmask._library import ops, overloads
 from torchmask._rules.conditions import assert_conditions
 

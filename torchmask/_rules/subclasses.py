@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._compat import subclasses
 from torchmask._compat.features import Feature
+from torchmask._compat.frontends import subclasses
 from torchmask._compat.hooks import when_imported
 from torchmask._library import ops, overloads, with_writers
 from torchmask._rules import sharding

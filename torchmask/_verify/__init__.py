@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchmask._compat import dynamo, inductor
-from torchmask._compile import compile, explain
-from torchmask._compile.notes import DRAWS_DIFFER, STATIC_REFUSAL, Entry
+from torchmask._compat.dynamo import backends
+from torchmask._compat.faults import StaticRefusal
+from torchmask._compat.graphs import inductor
+from torchmask._compile import compile, decisions_for
+from torchmask._compile.report.findings import Entry, Verdict
 from torchmask._verify.compare import Tolerance, differences
 from torchmask._verify.run import Call, Outcome, observe, shares_memory
 
@@ -36,7 +38,7 @@ def verify(
     def run(*args: Any, **kwargs: Any) -> None:
         call = Call(fn_or_module, args, kwargs)
         eager = observe(call, measures_precision=True)
-        with dynamo.without_recompile_limit():
+        with backends.without_recompile_limit():
             compiled = observe(call, lambda function: compile(function, **options))
         if eager.error or compiled.error:
             _raise_for_errors(compiled.error, eager.error)
@@ -60,9 +62,11 @@ def verify(
 
 
 def _raise_for_errors(ours: Exception | None, expected: Exception | None) -> None:
-    if ours and not expected and STATIC_REFUSAL in str(ours):
+    if isinstance(ours, StaticRefusal) and not expected:
         raise ours
-    if expected and ours and not dynamo.is_compiler_crash(ours):
+    from torchmask._compat.dynamo import errors  # it imports dynamo, which is slow
+
+    if expected and ours and not errors.is_compiler_crash(ours):
         raise expected from ours  # they agree, and nothing was compared
     said = ["raises no error" if each is None else f"raises {each!r}" for each in (ours, expected)]
     raise AssertionError(f"compiled code {said[0]}, but eager code {said[1]}") from ours or expected
@@ -75,8 +79,8 @@ def _draw_for_a_selection(call: Call, options: dict[str, Any]) -> Entry | None:
 
     def explaining(function: Callable[..., Any]) -> Callable[..., None]:
         return lambda *args, **kwargs: entries.extend(
-            explain(function, **options)(*args, **kwargs).rewritten
+            decisions_for(function, **options)(*args, **kwargs).entries(Verdict.DRAWS)
         )
 
     observe(call, explaining)
-    return next((each for each in entries if each.reason == DRAWS_DIFFER), None)
+    return next(iter(entries), None)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchmask._compat.trees import tree_leaves
+from torchmask._compat.runtime.trees import tree_leaves
 from torchmask._types import STANDS_FOR_A_NUMBER
 
 Values = dict[str, Any]  # tensors and plain Python values, by a name that a user would write

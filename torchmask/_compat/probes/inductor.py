@@ -10,9 +10,9 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchmask
-from torchmask._compat.dynamo import assert_on_device
 from torchmask._compat.features import Feature
 from torchmask._compat.probes.common import Program, mask, probe_of, vector
+from torchmask._compat.runtime.dispatch import assert_on_device
 
 
 class _Seen(BaseException):

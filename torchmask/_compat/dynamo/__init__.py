@@ -1,0 +1,1 @@
+"""The tracer: its frames, bytecode, variables and graphs."""

@@ -1,0 +1,71 @@
+"""The values and subgraphs behind the nodes of dynamo's graphs."""
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchmask._compat.runtime.dispatch import namespace_of
+
+NATIVE_PAD = torch._C._nn.pad  # which dynamo records for `functional.pad`
+
+
+def example_of(argument: Any) -> Any:
+    """The fake tensor or symbolic number that dynamo traced for a node. A constant is itself."""
+    return example_in(argument.meta) if isinstance(argument, Node) else argument
+
+
+def example_in(meta: dict[str, Any]) -> Any:
+    return meta.get("example_value")
+
+
+def set_example(node: Node, example: Any) -> None:
+    node.meta["example_value"] = example
+
+
+def attribute_of(node: Node) -> Any:
+    """What a `get_attr` node names. While a graph is traced, that is with dynamo."""
+    if module := node.graph.owning_module:
+        return operator.attrgetter(str(node.target))(module)
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    return output.nn_modules.get(str(node.target))
+
+
+def backward_of(node: Node) -> Any:
+    """If `node` calls an autograd.Function, the graph of its backward."""
+    is_call = node.target is torch.ops.higher_order.autograd_function_apply
+    return attribute_of(node.all_input_nodes[1]).graph if is_call else None
+
+
+def name_of_input(node: Node) -> str:
+    """As a user would write it, for a placeholder of dynamo's graph."""
+    name = node._dynamo_source.name  # type: ignore[attr-defined]
+    name = re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", name)
+    return re.sub(r"^[LG]\['(.*?)'\]", r"\1", name)
+
+
+def only_reads_or_unpacks(node: Node) -> bool:
+    """For the nodes that dynamo adds without running them: sizes, and items of a result."""
+    is_size = isinstance(example_of(node), (torch.SymInt, torch.SymFloat, torch.SymBool, int))
+    return is_size or node.target in (operator.getitem, getattr)
+
+
+def forget_example(node: Node) -> None:
+    node.meta.pop("example_value", None)
+
+
+def describe_as_a_copy(copy: Node, original: Node) -> None:
+    """It makes no count of its own."""
+    copy.meta = original.meta | {"example_value": example_of(original).clone()}
+    copy.meta.pop("unbacked_bindings", None)
+
+
+def is_torchs_own_check(node: Node) -> bool:
+    """An assert of torch's, or one of its calls that only keep books."""
+    target = getattr(node.target, "overloadpacket", node.target)
+    is_torchs = (getattr(target, "__module__", None) or "").partition(".")[0] == "torch"
+    starts = "_assert", "_check", "_log_api_usage", "lazy_load_decompositions"
+    is_foreign = namespace_of(target) not in (None, "aten")
+    return is_torchs and not is_foreign and getattr(target, "__name__", "").startswith(starts)

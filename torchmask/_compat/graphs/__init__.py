@@ -1,0 +1,1 @@
+"""AOT autograd, inductor and symbolic shapes."""

@@ -1,0 +1,119 @@
+"""AOT autograd's joint graph of forward and backward, where backward formulas are operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
+from torch.fx import Graph, Node
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from torchmask._compat.graphs import symbols
+
+aten = torch.ops.aten
+
+
+_AROUND_TRACED_FLOATS = (
+    aten.scalar_tensor.default,
+    aten.reshape.default,
+    torch.ops.prims.convert_element_type.default,
+)
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def has_lost_its_tags(node: Node) -> bool:
+    """torch makes arithmetic with a traced float anew, as bare nodes, from the float's tensor."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_made_anew = is_pointwise or node.target in _AROUND_TRACED_FLOATS
+    return is_made_anew and not node.meta.get("stack_trace") and not is_backward(node)
+
+
+def tangents_of(graph: Graph) -> list[Node]:
+    """The incoming gradients. A graph without backward has none."""
+    inputs = graph.find_nodes(op="placeholder")
+    return [each for each in inputs if each.meta["desc"].is_tangent()]
+
+
+def gradients_of_inputs(graph: Graph) -> dict[int, Node]:
+    """By the position of the input in dynamo's graph."""
+    output = graph.output_node()
+    results = zip(tree_leaves(output.meta.get("desc")), tree_leaves(output.args), strict=False)
+    inputs = ((getattr(kind, "grad_of", None), node) for kind, node in results if node)
+    return {each.idx: node for each, node in inputs if isinstance(each, PlainAOTInput)}
+
+
+def written_inputs(graph: Graph) -> list[Node]:
+    """Written by a copy at the end of the graph, or by autograd from one of the graph's results."""
+    copied = {
+        each.args[0] for each in graph.find_nodes(op="call_function", target=aten.copy_.default)
+    }
+    results = tree_leaves(graph.output_node().meta.get("desc"))
+    returned = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
+    inputs = graph.find_nodes(op="placeholder")
+    return [each for each in inputs if each in copied or each.meta.get("desc") in returned]
+
+
+def copy_in_forward(node: Node) -> Node:
+    """Adds a copy of `node` right after it, or after the inputs."""
+    graph, value = node.graph, node.meta["val"]
+    is_input = node.op == "placeholder"
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if is_input else node):
+        copy = graph.call_function(aten.clone.default, (node,))
+    with value.fake_mode, enable_python_dispatcher():
+        copy.meta.update(val=value.clone(), partitioner_tag="must_be_in_forward")
+    return copy
+
+
+def read_in_forward(node: Node) -> None:
+    """The partitioner heeds a request to save a value only if forward needs it. This check costs
+    nothing, and inductor removes it afterwards."""
+    with node.graph.inserting_after(node):
+        reader = node.graph.call_function(aten._assert_tensor_metadata.default, (node,))
+    reader.meta.update(val=None, partitioner_tag="must_be_in_forward")
+
+
+def retyped(traced: Any, **device_or_dtype: Any) -> Tensor:
+    """A traced value with the same sizes and strides."""
+    with traced.fake_mode, enable_python_dispatcher():
+        return traced.new_empty_strided(traced.shape, traced.stride(), **device_or_dtype)
+
+
+def viewed_like(traced: Any, base: Tensor) -> Tensor:
+    with traced.fake_mode, enable_python_dispatcher():
+        return base.as_strided(traced.shape, traced.stride(), traced.storage_offset())
+
+
+def move_constant(node: Node, device: torch.device) -> None:
+    """Under a name of its own, since other nodes may read the same one."""
+    module, name = node.graph.owning_module, f"{node.target}_on_{device.type}"
+    with _disable_current_modes():
+        setattr(module, name, getattr(module, str(node.target)).to(device))
+    node.target = name
+
+
+def is_known_to_hold(condition: Any) -> bool:
+    """For an argument of a node of the joint graph."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(
+        condition.meta["val"] if isinstance(condition, Node) else condition
+    )
+
+
+def reads_a_new_number(node: Node) -> bool:
+    """For an `item()`, also if tracing has since taken its result to be a constant."""
+    return "unbacked_bindings" in node.meta
+
+
+def tensor_operands(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), Tensor)]
+
+
+def is_no_number(node: Node) -> bool:
+    """It gives tensors, or nothing."""
+    return not isinstance(node.meta.get("val"), (*symbols.SYMBOLIC, int, float))

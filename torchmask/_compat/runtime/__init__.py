@@ -1,0 +1,1 @@
+"""Tensors, operators and the modes of a thread."""

@@ -1,0 +1,140 @@
+"""One attempt to compile one frame: capture, then the passes, and what follows if either fails.
+
+After a failure, the sites to blame are refused and dynamo traces the frame again. A refused site is
+a graph break, exactly as under torch.compile. If there is none to blame, the whole frame is
+refused. If the backend fails even then, so are the rewrites, since torch.compile may get by without
+them. After an error in torchmask's own code, the frame is not steered at all.
+"""
+
+from collections.abc import Callable
+from traceback import FrameSummary
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule
+
+from torchmask._compat import faults
+from torchmask._compat.dynamo import errors
+from torchmask._compat.dynamo.frames import Frame, Site
+from torchmask._compat.graphs import symbols
+from torchmask._compile.capture import blame
+from torchmask._compile.capture.branches.retrying import RetryPlan
+from torchmask._compile.capture.steering import Steering
+from torchmask._compile.driver import Compiler, Driver
+from torchmask._compile.ir.options import Options
+from torchmask._compile.report import causes
+from torchmask._compile.report.decisions import Decisions
+from torchmask._compile.report.findings import Entry, Failure
+from torchmask._compile.wrap.serving import serve_running_function
+
+
+def attempt_for(
+    frame: Frame, options: Options, decisions: Decisions, plan: RetryPlan
+) -> "Attempt | None":
+    is_left_to_torch = decisions.is_refused(_part_of(frame, "steering"))
+    return None if is_left_to_torch else Attempt(frame, options, decisions, plan)
+
+
+def _part_of(frame: Frame, name: str) -> Site:
+    """Under which something is refused for a whole frame."""
+    return frame.site._replace(part=(frame.site.part, name))
+
+
+class Attempt:
+    def __init__(
+        self, frame: Frame, options: Options, decisions: Decisions, plan: RetryPlan
+    ) -> None:
+        self.frame, self._options, self._decisions = frame, options, decisions
+        self.steering = Steering(frame, options, decisions.is_refused, plan)
+        self._driver = Driver(may_rewrite=not decisions.is_refused(_part_of(frame, "rewrites")))
+
+    def run(self, trace: Callable[[], None]) -> None:
+        """`trace` has dynamo go through the frame. At the end, that calls `compile`."""
+        try:
+            with faults.errors_as_faults():
+                self._run_steered(trace)
+        except faults.Fault as fault:
+            self._recover_from_a_fault(fault.error)
+
+    @faults.errors_as_faults()
+    def compile(
+        self, module: GraphModule, inputs: list[Any], compiler: Compiler
+    ) -> Callable[..., Any]:
+        return self._driver.compile(*self.steering.finish(module), inputs, compiler)
+
+    def _run_steered(self, trace: Callable[[], None]) -> None:
+        branches = self.steering.branches
+        try:
+            with self.steering.hooked():
+                trace()
+        except Exception as error:
+            if not errors.is_restart(error):
+                self._recover_from(error)
+            elif branches and branches.has_changed_its_plan:
+                self.frame.trace_again()  # dynamo would expect the same instructions again
+            raise
+        finally:
+            if self.steering.has_left_a_mask:
+                serve_running_function()
+        self._decisions.record([*self.steering.issue_messages(), *self._driver.findings])
+        if ending := self.frame.graph_break():
+            self._note_break(*ending)
+
+    def _recover_from(self, error: Exception) -> None:
+        """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
+        steering, frame, cause = self.steering, self.frame, errors.cause_of(error)
+        if steering.relax_plan_for_retry():
+            frame.trace_again()
+        stack = errors.stack_of(error) or errors.stack_of(cause)
+        failures = self._failures_behind(error, stack)
+        of_dynamo = causes.of_a_break(
+            str(cause), stack or frame.current_stack(), self._options.static
+        )
+        if self._options.refuses:
+            if failures or errors.is_graph_break(error) or symbols.is_guard_on_a_count(cause):
+                self._refuse([each.entry for each in failures] or [of_dynamo])
+        elif steering.is_frame_refused and self._driver.has_rewritten:
+            self._decisions.refuse(_part_of(frame, "rewrites"), of_dynamo)
+            frame.trace_again()
+        elif steering.is_frame_refused or not (steering.sites or steering.is_finished):
+            if not errors.is_frame_without_operators(cause):
+                self._note_break(str(cause), stack)
+                serve_running_function()  # dynamo leaves the whole frame to Python, unread
+        else:
+            failures = failures or [Failure(of_dynamo)]
+            for site, entry in blame.sites_to_refuse(steering, frame, failures).items():
+                self._decisions.refuse(site, entry)
+            self._decisions.record(failures)
+            frame.trace_again()
+
+    def _failures_behind(self, error: Exception, stack: list[FrameSummary]) -> list[Failure]:
+        cause = errors.cause_of(error)
+        if self._driver.fatal_failures:
+            return self._driver.fatal_failures
+        entry = blame.known_cause(self.steering, self.frame, cause, stack)
+        if not (entry or errors.is_graph_break(error)):
+            entry = blame.cause_among_branches(self.steering, cause, stack)
+        return [Failure(entry)] if entry else []
+
+    def _recover_from_a_fault(self, error: Exception) -> NoReturn:
+        file, line, name = self.frame.site
+        entry = causes.of_a_fault(error, [FrameSummary(file, line, str(name))])
+        if self.steering.relax_plan_for_retry():
+            self.frame.trace_again()
+        if self._options.refuses:
+            self._refuse([entry])
+        self._decisions.refuse(_part_of(self.frame, "steering"), entry)
+        if self._decisions.record_fault():  # the frames after a break may fail too
+            message = f"{entry.reason}, so this is compiled as by torch.compile. {entry.advice}"
+            faults.warn_while_tracing(message, file, line)
+        self.frame.trace_again()
+
+    def _refuse(self, entries: list[Entry]) -> NoReturn:
+        lines = [self._options.refusal, *dict.fromkeys(map(str, entries))]
+        raise errors.Refused("\n".join(lines)) from None
+
+    def _note_break(self, message: str, stack: list[FrameSummary]) -> None:
+        """The break at a refused site says less than the reason for the refusal."""
+        if not (stack and self._decisions.is_refused_line(stack[-1].filename, stack[-1].lineno)):
+            self._decisions.record(
+                [Failure(causes.of_a_break(message, stack, self._options.static))]
+            )

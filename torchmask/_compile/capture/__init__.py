@@ -1,0 +1,1 @@
+"""Steers dynamo, so that selections and branches on data become part of one graph."""

@@ -1,0 +1,123 @@
+"""What torch.compile is given as its backend."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch.fx import GraphModule
+
+from torchmask._compat import vetting
+from torchmask._compat.dynamo import backends, call_hooks, frames
+from torchmask._compat.dynamo.frames import Frame, Site
+from torchmask._compat.faults import StaticRefusal
+from torchmask._compat.features import Feature, disable_if_torch_changed, is_on
+from torchmask._compat.graphs import inductor
+from torchmask._compile.capture.branches.retrying import RetryPlan
+from torchmask._compile.ir.options import Capacity, Options
+from torchmask._compile.report.decisions import Decisions
+from torchmask._compile.report.wording import MISFIT
+
+
+@dataclass(unsafe_hash=True)  # not frozen, since dynamo sets an attribute on a backend
+class Backend:
+    """Gives masked code fixed shapes, then hands the graph to another backend."""
+
+    then: str | Callable[..., Any] = "inductor"
+    static: bool = False
+    capacity: Capacity = None
+    explains: bool = False
+    head_capacity: Capacity = None
+    kinds_of_capacity: tuple[type, ...] = field(init=False, default=())  # since 1 == 1.0
+
+    __name__ = "torchmask"
+    exports: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.kinds_of_capacity = type(self.capacity), type(self.head_capacity)
+        self.options = Options(
+            self.then, self.static, self.capacity, self.head_capacity, self.explains, self.exports
+        )
+        self.forget()
+        _patch_dynamo()
+
+    def forget(self) -> None:
+        """All that earlier attempts have learnt."""
+        self.decisions = Decisions()
+        self._plans: dict[Site, RetryPlan] = defaultdict(RetryPlan)  # by frame
+
+    @property
+    def fits_this_torch(self) -> bool:
+        if self.exports:
+            return is_on(Feature.EXPORT)
+        return is_on(Feature.STATIC if self.static else Feature.FIXED_SHAPES)
+
+    def refusal_for_a_misfit(self) -> StaticRefusal:
+        return StaticRefusal(f"{self.options.refusal} {MISFIT}")
+
+    def attempt_for(self, frame: Frame) -> Any:
+        from torchmask._compile.attempt import attempt_for
+
+        if not self.fits_this_torch:
+            return None
+        return attempt_for(frame, self.options, self.decisions, self._plans[frame.site])
+
+    def __call__(self, module: GraphModule, inputs: list[Any], **settings: Any) -> Any:
+        compiler = backends.resolve_backend(self.then, **settings)
+        if attempt := frames.running_attempt():
+            return attempt.compile(module, inputs, compiler)
+        if self.options.refuses:
+            raise self.refusal_for_a_misfit()
+        return compiler(module, inputs)
+
+    def reset(self) -> None:
+        """torch.compiler.reset() calls this."""
+        self.forget()
+        inductor.forget_cuda_graphs()
+
+    def __reduce__(self) -> Any:
+        return Backend, (self.then, self.static, self.capacity, False, self.head_capacity)
+
+
+@functools.cache
+def _patch_dynamo() -> None:
+    vetting.vet_once()
+    with disable_if_torch_changed(Feature.FIXED_SHAPES):
+        from torchmask._compile import attempt  # noqa: F401  (a misfit shows on import)
+
+        frames.steer_traces(Backend, Backend.attempt_for)
+    with disable_if_torch_changed(Feature.SERVING):
+        call_hooks.watch_entries(Backend)
+
+
+def _check_capacity(name: str, capacity: Any, backend: Backend) -> None:
+    if capacity is None:
+        return
+    if isinstance(capacity, bool) or not isinstance(capacity, (int, float)):
+        raise TypeError(f"{name} must be an int or a float, but is {type(capacity).__name__}")
+    if not (capacity >= 1 if isinstance(capacity, int) else 0 < capacity <= 1):
+        raise ValueError(
+            f"{name} must be a positive int, or a share above 0 and up to 1, but is {capacity}"
+        )
+    if not backend.options.pads:
+        raise ValueError(f'{name} needs backend="inductor" or "aot_eager"')
+
+
+def backend_for(
+    options: dict[str, Any],
+    static: bool,
+    capacity: Any,
+    head_capacity: Any,
+    explains: bool = False,
+    kind: Callable[..., Backend] = Backend,
+) -> Any:
+    then = options.pop("backend", None) or "inductor"
+    then = "inductor" if then == "torchmask" else then
+    made = kind(then, static, capacity, explains, head_capacity)
+    _check_capacity("capacity", capacity, made)
+    _check_capacity("head_capacity", head_capacity, made)
+    if made.fits_this_torch:
+        settings = {name: options.get(name) for name in ("mode", "options")}
+        backends.resolve_backend(then, **settings)  # for its errors
+    return made

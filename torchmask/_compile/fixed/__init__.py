@@ -1,1 +1,0 @@
-"""The fixed-shape pass. walk.py applies the rules in rules/ to a graph."""

@@ -1,0 +1,60 @@
+"""What the user has asked for."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from torchmask._compile.report.wording import (
+    EXPORT_REFUSAL,
+    STATIC_REFUSAL,
+    USE_STATIC,
+    USE_STATIC_AND_A_BACKEND,
+)
+
+Capacity = int | float | None
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: Any = "inductor"  # the one that gets the graph afterwards
+    static: bool = False
+    capacity: Capacity = None
+    head_capacity: Capacity = None
+    explains: bool = False
+    exports: bool = False
+
+    @property
+    def pads(self) -> bool:
+        """Only these backends have a joint graph to pad."""
+        return self.backend in ("inductor", "aot_eager")
+
+    @property
+    def generates_code(self) -> bool:
+        return self.backend == "inductor"
+
+    @property
+    def refuses(self) -> bool:
+        """Whether a failure is an error, and not a graph break."""
+        return self.static and not self.explains
+
+    @property
+    def refusal(self) -> str:
+        """The first words of that error."""
+        return EXPORT_REFUSAL if self.exports else STATIC_REFUSAL
+
+    @property
+    def advice_to_assert(self) -> str:
+        return USE_STATIC if self.pads else USE_STATIC_AND_A_BACKEND
+
+
+def rows_allowed(capacity: int | float, size: Any) -> Any:
+    """What `capacity` allows of `size` rows. A symbolic size is kept out of floating point."""
+    if isinstance(capacity, int):
+        return torch.sym_min(capacity, size)
+    if isinstance(size, int):
+        return math.ceil(capacity * size)
+    share = Fraction(capacity).limit_denominator(2**24) or Fraction(1, 2**24)
+    return (size * share.numerator + share.denominator - 1) // share.denominator

@@ -1,0 +1,51 @@
+"""The borders of the sides of a branch, and checks."""
+
+from typing import Any
+
+from torchmask._compat.graphs import joint, private_ops, symbols
+from torchmask._compile.ir.marks import ENTER, LEAVE, MARK_SIDE, RESIZE, TIE
+from torchmask._compile.operators.bounds import KEEPS_VALUES
+from torchmask._compile.operators.context import Context, is_dynamic
+from torchmask._compile.operators.layout import Padded
+from torchmask._compile.operators.on_a_side import ALWAYS, Harmless, with_safe
+from torchmask._compile.operators.prices import FUSED
+from torchmask._compile.operators.table import declare, rule
+
+
+@rule(ENTER, bound=KEEPS_VALUES, harmless=ALWAYS, takes_no_slots=True)
+@rule(LEAVE, bound=KEEPS_VALUES, harmless=ALWAYS)
+def _cross(cx: Context, x: Padded, side: int) -> Padded:
+    return Padded(cx.op(x.data, side), x.layouts)
+
+
+@rule(TIE, harmless=ALWAYS, takes_no_slots=True)
+def _tie(cx: Context, x: Padded, others: list[Padded]) -> Padded:
+    return Padded(cx.run_on_data(x, others), x.layouts)
+
+
+@rule(RESIZE, bound=KEEPS_VALUES, harmless=ALWAYS, takes_no_slots=True)
+def _resize(cx: Context, x: Padded, sizes: Any, strides: Any, outward: bool) -> Padded:
+    """A layout that the side made may hold only if it is taken, so none gets out."""
+    if any(symbols.expression(each) == 0 for each in (*x.data.shape, *cx.result.shape)):
+        shape, layouts = cx.new_shape(cx.result.shape, from_outside=outward)
+        for length, size in zip(x.lengths, cx.result.shape, strict=True):
+            cx.claim_equal(length, cx.counts.translate(size))
+        return Padded(x.data.new_zeros(shape), layouts)
+    for dim, size in enumerate(cx.result.shape):
+        if is_dynamic(size) and (outward or x.lengths[dim] != cx.counts.translate(size)):
+            x = cx.moved(x, dim, cx.new_layout(size, from_outside=outward))  # type: ignore[arg-type]
+    return x
+
+
+declare(MARK_SIDE, harmless=ALWAYS)
+declare(private_ops.ASSERT, private_ops.BARE_ASSERT, price=FUSED, harmless=with_safe({0: True}))
+declare(
+    private_ops.SIZE_ASSERT,
+    price=FUSED,
+    harmless=Harmless(lambda node: joint.is_known_to_hold(node.args[0])),
+)
+
+
+@rule(private_ops.CHECK_METADATA, price=FUSED, harmless=ALWAYS)
+def _check_metadata(cx: Context, *args: Any, **options: Any) -> None:
+    """Tracing has already made this check."""

@@ -1,0 +1,78 @@
+"""Matrix products and distances.
+
+Where a padded dimension is summed over, both operands are zeroed, since 0 times NaN is NaN.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchmask._compat.graphs import private_ops
+from torchmask._compat.graphs.joint import tensor_operands
+from torchmask._compile.operators.context import Context
+from torchmask._compile.operators.layout import Padded
+from torchmask._compile.operators.on_a_side import ALWAYS
+from torchmask._compile.operators.prices import FOR_EACH_PRODUCT, Work, largest_size
+from torchmask._compile.operators.table import declare, rule
+
+aten = torch.ops.aten
+
+
+def with_one_layout(
+    cx: Context, a: Padded, dim_a: int, b: Padded, dim_b: int
+) -> tuple[Padded, Padded]:
+    if layout := a.layouts[dim_a] or b.layouts[dim_b]:
+        return cx.moved(a, dim_a, layout), cx.moved(b, dim_b, layout)
+    return a, b
+
+
+def _price_of_product(node: Node) -> Work:
+    inner = tensor_operands(node)[-1].meta["val"].shape[-2]
+    return Work(largest_size(node) * inner, FOR_EACH_PRODUCT, is_generated=False)
+
+
+@rule(
+    aten.mm.default,
+    aten.bmm.default,
+    aten.addmm.default,
+    aten.baddbmm.default,
+    price=_price_of_product,
+    harmless=ALWAYS,
+)
+def _product(cx: Context, *operands: Padded, **options: Any) -> Padded:
+    a, b = with_one_layout(cx, operands[-2], -1, operands[-1], -2)
+    if a.ndim == 3:
+        a, b = with_one_layout(cx, a, 0, b, 0)
+    layouts, shape = [*a.layouts[:-1], b.layouts[-1]], [*a.data.shape[:-1], b.data.shape[-1]]
+    bias = [cx.broadcast_to(each, layouts, shape) for each in operands[:-2]]
+    return Padded(cx.run_on_data(*bias, a.filled(0, [-1]), b.filled(0, [-2]), **options), layouts)
+
+
+@rule(private_ops.CDIST, harmless=ALWAYS)
+def _cdist(cx: Context, a: Padded, b: Padded, *args: Any) -> Padded:
+    if a.ndim != b.ndim:
+        cx.refuse("has no rule for operands that broadcast")
+    for dim in (*range(a.ndim - 2), -1):
+        a, b = with_one_layout(cx, a, dim, b, dim)
+    return Padded(cx.run_on_data(a.filled(0), b.filled(0), *args), [*a.layouts[:-1], b.layouts[-2]])
+
+
+@rule(private_ops.CDIST_BACKWARD)
+def _cdist_backward(cx: Context, grad: Padded, a: Padded, b: Padded, p: Any, of: Padded) -> Padded:
+    for dim in (*range(a.ndim - 2), -1):
+        a, b = with_one_layout(cx, a, dim, b, dim)
+    layouts, shape = [*a.layouts[:-1], b.layouts[-2]], [*a.data.shape[:-1], b.data.shape[-2]]
+    grad, of = (cx.broadcast_to(each, layouts, shape) for each in (grad, of))
+    operands = grad.filled(0).contiguous(), a.filled(0), b.filled(0), p, of.filled(1).contiguous()
+    return Padded(cx.run_on_data(*operands), a.layouts)
+
+
+declare(
+    aten.mm.dtype,
+    aten.bmm.dtype,
+    aten.addmm.dtype,
+    aten.baddbmm.dtype,
+    price=_price_of_product,
+    harmless=ALWAYS,
+)

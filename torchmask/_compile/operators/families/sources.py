@@ -1,0 +1,254 @@
+"""Where a size or a number that depends on data comes from."""
+
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat.graphs import joint, private_ops, symbols
+from torchmask._compile.ir.options import rows_allowed
+from torchmask._compile.operators import bools
+from torchmask._compile.operators.context import Context, Result, is_dynamic
+from torchmask._compile.operators.layout import Layout, Padded
+from torchmask._compile.operators.on_a_side import Harmless
+from torchmask._compile.operators.prices import Stock
+from torchmask._compile.operators.table import always, declare, rule, upper_bound
+from torchmask._compile.report.wording import OVER_CAPACITY
+from torchmask._library import ops
+
+aten = torch.ops.aten
+_UNCHECKED = Harmless(lambda node: str(node.kwargs.get("check")) == "none")
+
+
+def in_place_layout(cx: Context, mask: Padded, origin: Node, shape: Any = None) -> Layout:
+    """The layout whose slots are the positions of `mask`, broadcast to `shape`."""
+    shape = mask.data.shape if shape is None else shape
+    sizes = tuple(map(symbols.expression, shape))
+    value = cx.first_equal_node[origin]
+
+    def make() -> Layout:
+        is_set = (
+            bools.as_fast_mask(cx, mask.data) if mask.data.dtype == torch.bool else mask.data != 0
+        )
+        valid = Padded(is_set, mask.layouts).filled(False).expand(shape).reshape(-1)
+        traced = () if any(mask.layouts) else sizes
+        count = cx.cached(
+            ("count", value, traced), lambda: cx.new_count(valid.sum(), valid.shape[0])
+        )
+        return Layout("mask", valid, count)
+
+    return cx.cached(("mask", value, sizes, tuple(mask.layouts)), make)
+
+
+def within_capacity(cx: Context, layout: Layout) -> Layout:
+    capacity = cx.options.capacity
+    # Backward of an assignment selects too, which the user's capacity was not meant for.
+    is_new_in_backward = joint.is_backward(cx.node) and not cx.is_cached(("capacity", layout))
+    if capacity is None or is_new_in_backward:
+        return layout
+
+    def make() -> Layout:
+        rows = rows_allowed(capacity, layout.slots)
+        cx.checks.assert_and_assume(layout.length <= symbols.expression(rows), OVER_CAPACITY)
+        if cx.options.exports and isinstance(rows, torch.SymInt):
+            rows = torch.sym_max(rows, 2)  # tracing would rule out the sizes that give 1
+        return cx.packed_layout(layout.length, rows)
+
+    return cx.cached(("capacity", layout), make)
+
+
+def selected(cx: Context, x: Padded, dim: int, layout: Layout) -> Padded:
+    """The selection from `x`, whose dimension `dim` has the slots of `layout`."""
+    kept = cx.moved(x.with_layout(dim, layout), dim, within_capacity(cx, layout))
+    copy = kept.filled(0, [dim])
+    cx.keep_for_backward(copy)
+    return Padded(copy, kept.layouts)
+
+
+class UnderMask(NamedTuple):
+    flat: Padded  # with the masked dimensions as one, which has the slots of `layout`
+    layout: Layout
+    lined_up: Padded  # in the slots of the mask
+
+
+def under_mask(cx: Context, x: Padded, dim: int, mask: Padded, origin: Node) -> UnderMask:
+    """`x`, for a mask over its dimensions from `dim` on."""
+    end = dim + mask.ndim
+    for mask_dim in range(mask.ndim):
+        if layout := mask.layouts[mask_dim] or x.layouts[dim + mask_dim]:
+            x, mask = cx.moved(x, dim + mask_dim, layout), cx.moved(mask, mask_dim, layout)
+    data = x.data.flatten(dim, end - 1) if mask.ndim else x.data.unsqueeze(dim)
+    flat = Padded(data, [*x.layouts[:dim], None, *x.layouts[end:]])
+    return UnderMask(flat, in_place_layout(cx, mask, origin), x)
+
+
+def coordinates(cx: Context, mask: Padded, origin: Node) -> list[Padded]:
+    """What `mask.nonzero(as_tuple=True)` gives."""
+    layout = in_place_layout(cx, mask, origin)
+    flat = cx.moved(Padded(layout.iota(), [layout]), 0, within_capacity(cx, layout))
+    rest, found = flat.data, []
+    for dim in reversed(range(mask.ndim)):
+        size = mask.data.shape[dim]
+        slots, rest = (rest % size, rest // size) if dim else (rest, rest)
+        of_dim = mask.layouts[dim]
+        found.append(Padded(of_dim.positions[slots] if of_dim else slots, flat.layouts))
+    return found[::-1]
+
+
+@rule(aten.nonzero.default, in_stock=Stock.SEARCHES, needs_the_host=always)
+def _nonzero(cx: Context, mask: Padded) -> Padded:
+    columns = coordinates(cx, mask, cx.argument(0))
+    cx.bind(cx.result.shape[0], columns[0].layouts[0].length)
+    return Padded(torch.stack([each.data for each in columns], 1), [*columns[0].layouts, None])
+
+
+@rule(aten.masked_select.default, ops.masked_select, in_stock=Stock.SEARCHES, needs_the_host=always)
+def _masked_select(cx: Context, x: Padded, mask: Padded) -> Padded:
+    (x, mask), layouts = cx.aligned([x, mask])
+    data, spread = torch.broadcast_tensors(x.data, mask.data)
+    if any(layouts) and list(map(symbols.expression, mask.data.shape)) != list(
+        map(symbols.expression, spread.shape)
+    ):
+        cx.refuse("has no rule for a mask that broadcasts over a selection")
+    layout = in_place_layout(cx, mask, cx.argument(1), data.shape)
+    return selected(cx, Padded.whole(data.reshape(-1)), 0, layout)
+
+
+def _spread(cx: Context, mask: Padded, x: Padded, rows: Padded) -> Tensor:
+    """`rows`, at the set positions of `mask`. There may be more of them than it needs."""
+    if any(x.layouts) or any(mask.layouts):
+        cx.refuse("has no rule for writing into a selection")
+    shape = torch.broadcast_shapes(x.data.shape, mask.data.shape)
+    layout = in_place_layout(cx, mask, cx.argument(1), shape)
+    of_rows = cx.flat_layout(rows.extents)
+    cx.require(layout.length <= of_rows.length, "a mask selects more elements than source has")
+    flat = rows.data.reshape(-1)
+    return (flat if of_rows is layout else flat[of_rows.slots_of(layout.positions)]).view(shape)
+
+
+@rule(aten.masked_scatter, ops.masked_scatter, in_stock=Stock.WRITES_ALL, checks_its_data=True)
+def _masked_scatter(cx: Context, x: Padded, mask: Padded, source: Padded) -> Padded:
+    return Padded.whole(torch.where(mask.data, _spread(cx, mask, x, source), x.data))
+
+
+@rule(aten.masked_scatter_backward, checks_its_data=True)
+def _masked_scatter_backward(cx: Context, grad: Padded, mask: Padded, sizes: Any) -> Padded:
+    if any(grad.layouts) or any(mask.layouts):
+        cx.refuse("has no rule for writing into a selection")
+    layout = in_place_layout(cx, mask, cx.argument(1), grad.data.shape)
+    shape, layouts = cx.new_shape(cx.result.shape)
+    positions = cx.flat_layout(
+        [each or size for each, size in zip(layouts, shape, strict=True)]
+    ).positions
+    used = grad.data.reshape(-1)[layout.slots_of(positions)]
+    return Padded(
+        torch.where(positions < cx.as_tensor(layout.length), used, 0).view(shape), layouts
+    )
+
+
+@rule(ops._pack_dynamic.default, harmless=_UNCHECKED, needs_the_host=always)
+def _pack_dynamic(cx: Context, x: Padded, mask: Padded, *args: Any, **options: Any) -> Result:
+    rows, layout, _ = under_mask(cx, x, 0, mask, cx.argument(1))
+    return [selected(cx, rows, 0, layout), Padded.whole(cx.as_tensor(layout.length))]
+
+
+@rule(ops._mask_indices_dynamic, harmless=_UNCHECKED, needs_the_host=always)
+def _mask_indices_dynamic(cx: Context, mask: Padded, *args: Any, **options: Any) -> Result:
+    layout = in_place_layout(cx, mask, cx.argument(0))
+    return [
+        selected(cx, Padded.whole(cx.flat_layout(mask.extents).positions), 0, layout),
+        Padded.whole(cx.as_tensor(layout.length)),
+    ]
+
+
+@rule(ops._pack.default, harmless=_UNCHECKED, checks_its_data=True)
+def _pack(
+    cx: Context, x: Padded, mask: Padded, size: Any, *, fill: Any = 0, check: str = "at_most"
+) -> Result:
+    rows, layout, _ = under_mask(cx, x, 0, mask, cx.argument(1))
+    length = cx.counts.translate(size)
+    require_rows(cx, layout.length, length, check)
+    target = cx.new_layout(size) or cx.packed_layout(length, size)
+    data = rows.data.index_select(0, layout.slots_of(target.positions))
+    kept = Layout("window", target.positions < cx.as_tensor(layout.length), length)
+    filled = rows.with_layout(0, kept, data).filled(fill)
+    return [rows.with_layout(0, target, filled), Padded.whole(cx.as_tensor(layout.length))]
+
+
+@rule(ops.unpack.default, harmless=_UNCHECKED, checks_its_data=True)
+def _unpack(
+    cx: Context,
+    x: Padded,
+    mask: Padded,
+    rows: Padded,
+    *,
+    accumulate: bool = False,
+    check: str = "at_most",
+) -> Padded:
+    flat, layout, x = under_mask(cx, x, 0, mask, cx.argument(1))
+    rows = cx.broadcast_to(rows, flat.layouts[1:], flat.data.shape[1:])
+    of_rows = cx.layout_at(rows, 0)
+    require_rows(cx, layout.length, of_rows.length, check)
+    values = (
+        rows.data
+        if of_rows is layout
+        else rows.data.index_select(0, of_rows.slots_of(layout.positions))
+    )
+    written = (
+        layout.valid
+        if of_rows is layout
+        else layout.valid & (layout.positions < cx.as_tensor(of_rows.length))
+    )
+    written = written.view(-1, *[1] * (flat.ndim - 1))
+    result = torch.where(written, flat.data + values if accumulate else values, flat.data)
+    return Padded(result.view(x.data.shape), x.layouts)
+
+
+def require_rows(cx: Context, count: Any, given: Any, mode: str) -> None:
+    rows = f"the {given} that were given" if given.is_Integer else "were given"
+    if mode == "exact":
+        message = f"the mask selects more or fewer rows than {rows}"
+        cx.require(sympy.Eq(count, given), message, cx.argument(2))
+    elif mode != "none":
+        cx.require(count <= given, f"the mask selects more rows than {rows}", cx.argument(2))
+
+
+def _reads_data(node: Node) -> bool:
+    """Dynamo also passes Python floats in as tensors."""
+    return joint.reads_a_new_number(node) or is_dynamic(node.meta.get("val"))
+
+
+@rule(private_ops.ITEM, needs_the_host=_reads_data, becomes="a number stays on the device")
+def _item(cx: Context, x: Padded) -> None:
+    """It only says what the traced number means."""
+    traced = cx.result
+    if any(x.layouts):
+        cx.refuse("has no rule for a selection")
+    value = x.data.reshape(())
+    value = value.double() if value.is_floating_point() else value.long()
+    source = cx.argument(0)
+    number = source.args[0] if source.target is aten.scalar_tensor.default else None
+    number = number.meta.get("val") if isinstance(number, Node) else None
+    if type(number) is type(traced) and x.data.dtype == value.dtype and is_dynamic(number):
+        cx.bind(traced, cx.counts.translate(number))  # one side's own name for a count
+        return
+    if not is_dynamic(traced):
+        return  # implicit_checks.py has added the assert
+
+    def make() -> Any:
+        most = None if value.is_floating_point() else upper_bound(cx.counts, source)
+        return cx.new_count(value, None if most is None else cx.counts.evaluate(most))
+
+    symbol_of_item = cx.cached(("item", cx.first_equal_node[source]), make)
+    if isinstance(traced, torch.SymBool):
+        symbol = symbols.counts_in(traced).pop()
+        cx.counts.meanings.setdefault(symbol, symbol_of_item)
+        cx.sides_of_counts.setdefault(symbol, cx.side)
+    else:
+        cx.bind(traced, symbol_of_item)
+
+
+declare(ops._mask_indices, price=1.2, harmless=_UNCHECKED)
+declare(ops._pack_indexed, ops._pack_dynamic_indexed, ops.unpack.batched, harmless=_UNCHECKED)

@@ -1,0 +1,1 @@
+"""Gives each selection in the joint graph a fixed shape."""

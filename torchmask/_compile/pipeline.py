@@ -1,0 +1,92 @@
+"""The passes, in the order in which they run. docs/compiler.md follows this list.
+
+Capture comes before all of them. A pass may edit its graph, and returns what it has found, if
+anything. After one that finds a failure, the frame is traced again.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torchmask._compile.ir.program import Joint, Program
+from torchmask._compile.pad import host_tensors, padding
+from torchmask._compile.protect import gating, gradients, recompute, stale_copies
+from torchmask._compile.report.findings import Findings
+from torchmask._compile.rewrite import early, head, inference_mode, returned_views
+from torchmask._compile.screen import hazards, host_reads, implicit_checks
+from torchmask._compile.wrap import overlap, serving, stored_counts
+
+Given = TypeVar("Given", Program, Joint)
+
+
+@dataclass(frozen=True)
+class Phase(Generic[Given]):
+    """Says for which graphs a pass runs, and what it is given."""
+
+    when: str
+
+
+@dataclass(frozen=True)
+class Pass(Generic[Given]):
+    phase: Phase[Given]
+    run: Callable[[Given], Findings | None]
+
+
+class Wrapper(NamedTuple):
+    after: Phase[Any]  # it is left out if that phase was
+    wrap: Callable[[Program, Callable[..., Any]], Callable[..., Any]]
+
+
+# Each phase leaves out more graphs than the one before.
+EVERY_GRAPH = Phase[Program]("for every graph")
+STEERED = Phase[Program]("unless the frame is left as torch.compile would have it")
+REWRITING = Phase[Program]("the same; these are given up if the backend then fails")
+MASKED = Phase[Program]("if the graph has masks, counts or branches, or was rewritten")
+PADDED = Phase[Program]("if the backend is inductor or aot_eager")
+JOINT = Phase[Joint]("on the joint graph that AOT autograd then makes")
+BRANCHED = Phase[Joint]("the same, if it has branches")
+OPTIMIZED = Phase[Joint]("on the joint graph, after inductor's own passes")
+
+PASSES: list[Pass[Any]] = [
+    Pass(EVERY_GRAPH, host_reads.foreign_operators),
+    Pass(EVERY_GRAPH, host_reads.operators_that_wait),
+    Pass(EVERY_GRAPH, host_reads.transfers),
+    Pass(STEERED, hazards.gradients_turned_on),
+    Pass(STEERED, hazards.gradients_between_results),
+    Pass(STEERED, stale_copies.mark_copies_that_go_stale),
+    Pass(STEERED, recompute.save_masks),
+    Pass(STEERED, recompute.save_across_selections),
+    Pass(REWRITING, head.rewrite_heads),
+    Pass(REWRITING, early.rewrite_masked_calls),
+    Pass(REWRITING, returned_views.copy_views_of_inputs),
+    Pass(MASKED, hazards.written_inputs_that_overlap),
+    Pass(MASKED, hazards.writes_to_expanded_selections),
+    Pass(MASKED, hazards.copies_that_could_be_views),
+    Pass(MASKED, hazards.squeezed_selections),
+    Pass(MASKED, hazards.writes_in_backward),
+    Pass(MASKED, hazards.unpadded_selections),
+    Pass(MASKED, hazards.unproved_equalities),
+    Pass(MASKED, inference_mode.replace_inference_mode),
+    Pass(PADDED, returned_views.copy_views_at_a_count),
+    Pass(PADDED, hazards.counts_that_leave),
+    Pass(PADDED, implicit_checks.add_implicit_checks),
+    Pass(PADDED, gradients.tie_gradients),
+    Pass(JOINT, host_tensors.move_to_the_gpu),
+    Pass(BRANCHED, gating.assign_sides),
+    Pass(JOINT, padding.selections_in_subgraphs),
+    Pass(JOINT, padding.pad_selections),
+    Pass(BRANCHED, gating.harmful_operators),
+    Pass(BRANCHED, stale_copies.stale_copies_in_backward),
+    Pass(BRANCHED, gating.gate_operands),
+    Pass(JOINT, gradients.gate_gradients),
+    Pass(BRANCHED, gating.remove_marks),
+    Pass(JOINT, recompute.note_saved_readers),
+    Pass(OPTIMIZED, recompute.copy_inputs_that_may_change),
+]
+
+# The innermost comes first.
+WRAPPERS = [
+    Wrapper(MASKED, overlap.check_overlaps),
+    Wrapper(EVERY_GRAPH, stored_counts.mark_numbers),
+    Wrapper(EVERY_GRAPH, serving.serve_what_is_not_padded),
+]

@@ -1,0 +1,72 @@
+"""A side works on copies. Backward must not read one where eager code would see a later write."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Node
+
+from torchmask._compat.dynamo import fx_nodes
+from torchmask._compat.graphs import joint, metadata
+from torchmask._compat.graphs.joint import is_no_number
+from torchmask._compat.runtime.dispatch import is_view
+from torchmask._compile.ir import effects
+from torchmask._compile.ir.marks import (
+    ENTER,
+    LEAVE,
+    RESIZE,
+    TIE,
+    choose,
+    enter,
+    is_taken,
+    leave,
+    write_back,
+)
+from torchmask._compile.ir.program import Joint, Program
+from torchmask._compile.ir.tags import side_of
+from torchmask._compile.report.findings import Findings, failure_at
+
+_GOES_STALE = "torchmask_goes_stale"
+
+
+def _rivals_of(side: int, parents: dict[int, int]) -> Iterator[int]:
+    """The other side of its branch, and of each branch that it is in."""
+    while side:
+        yield side ^ 1
+        side = parents.get(side, 0)
+
+
+def mark_copies_that_go_stale(program: Program) -> None:
+    """A side's copy of a tensor that is written later, and a merged tensor that is."""
+    nodes = program.nodes() if program.has_branches else []
+    writers = [each for each in nodes if effects.effects_of(each).written]
+    parents: Any = {each.args[3]: each.args[4] for each in nodes if each.target is is_taken}
+    for node in (each for each in nodes if each.target in (enter, choose, leave)):
+        later = [each for each in writers if each.graph is node.graph and each > node]
+        if node.target is enter:  # a write of the other side is not for this one to see
+            apart = {side_of(node), *_rivals_of(side_of(node), parents)}
+            later = [x for x in later if not (x.target is write_back and x.args[3] in apart)]
+        written = fx_nodes.example_of(node.args[0] if node.target is enter else node)
+        if effects.is_written(later, [written]):
+            metadata.set_tag(node, _GOES_STALE, True)
+
+
+def _one_tensor_with(node: Node) -> Iterator[Node]:
+    """The nodes for which eager code has the memory that a border stands for."""
+    yield node
+    if node.target in (ENTER, LEAVE, RESIZE) or is_view(node.target):
+        yield from _one_tensor_with(node.all_input_nodes[0])
+
+
+def _is_read_in_backward(node: Node) -> bool:
+    views = (each for each in node.users if is_view(each.target))
+    readers = (x for x in node.users if is_no_number(x) and x.target not in (ENTER, LEAVE, TIE))
+    return any(map(joint.is_backward, readers)) or any(map(_is_read_in_backward, views))
+
+
+def stale_copies_in_backward(given: Joint) -> Findings:
+    for node in (each for each in given.graph.nodes if each.target in (ENTER, LEAVE)):
+        is_stale = metadata.tag_of(node, _GOES_STALE) and not joint.is_backward(node)
+        copied = _one_tensor_with(node) if node.target is LEAVE else [node]
+        if is_stale and any(map(_is_read_in_backward, copied)):
+            reason = "backward needs a tensor of this branch, which is written afterwards"
+            yield failure_at(node, reason, "Write to a clone() of it.")

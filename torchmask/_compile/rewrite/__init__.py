@@ -1,0 +1,1 @@
+"""Replaces patterns in dynamo's graph by torchmask's operators."""

@@ -1,0 +1,161 @@
+"""Has a vocabulary head compute only the rows that are read, a chunk at a time.
+
+A head is a product with many columns, whose rows pass only through calls that treat each on its own
+(table.py, rows.py), until every reader ignores some (readers.py). The part that is as wide as the
+logits becomes one operator (plan.py). What follows it stays, and finds 0 in each unread row.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchmask._compat.dynamo.fx_nodes import example_of
+from torchmask._compat.graphs import symbols
+from torchmask._compile.ir.options import Capacity, Options, rows_allowed
+from torchmask._compile.ir.program import Program
+from torchmask._compile.ir.tags import site_of, tag_with_site
+from torchmask._compile.report.findings import Findings, Note, Verdict, note_at
+from torchmask._compile.rewrite.head.guards import (
+    gate_gradients,
+    guard_product,
+    inherit,
+    shape_of_rows,
+)
+from torchmask._compile.rewrite.head.operands import Given, Hoisting, after
+from torchmask._compile.rewrite.head.plan import Obstacle, Plan
+from torchmask._compile.rewrite.head.readers import Readers
+from torchmask._compile.rewrite.head.rows import Cone, Layer, formulas, layer_of
+from torchmask._compile.rewrite.head.table import Effect
+
+# Below these, a head is too cheap to gain: classes, and multiplications in the product.
+_LEAST_CLASSES, _LEAST_WORK = 256, 1 << 24
+_COMPUTES_ALL = "this head computes every row"
+_PASS_A_CAPACITY = "Pass head_capacity=, the most rows that are read, to compute only those."
+
+
+def rewrite_heads(program: Program) -> Findings:
+    """The logits stay behind unread, and the next stage drops them."""
+    if not program.options.pads:  # the other backends keep double backward, which a head has not
+        return
+    for node in program.nodes():
+        layer = layer_of(node)
+        if layer and symbols.hint(example_of(node).shape[-1]) >= _LEAST_CLASSES:
+            yield from _consider(Cone(node), layer, program.options)
+
+
+def _consider(cone: Cone, layer: Layer, options: Options) -> Iterator[Note]:
+    hoisting, product, capacity = Hoisting(cone), cone.product, options.head_capacity
+    readers = Readers(cone, hoisting, trusts_products=capacity is not None)
+    has_loss = any(each.effect is Effect.LOSS for each in cone.calls.values())
+    if not (has_loss or readers.ignores_any or any(x.selection for x in cone.rows.values())):
+        return
+    try:
+        plan = Plan(cone, layer, hoisting, readers)
+    except Obstacle as obstacle:
+        yield _hint_for(obstacle, cone, layer, hoisting)
+        return
+    if capacity is None and (options.static or not example_of(product).is_cpu):
+        reason = f"{_COMPUTES_ALL}, since counting those that are read needs the host"
+        yield note_at(product, Verdict.HINT, reason, _PASS_A_CAPACITY)
+    elif _is_large(product, layer, capacity) and _replace(plan, readers, hoisting, capacity):
+        yield note_at(plan.results[0], Verdict.FIXED, "the head skips the rows that are not read")
+        if capacity is None:
+            reason = "the head counts its rows on the host"
+            yield note_at(product, Verdict.WAITS, reason, _PASS_A_CAPACITY)
+
+
+def _hint_for(obstacle: Obstacle, cone: Cone, layer: Layer, hoisting: Hoisting) -> Note:
+    place = cone.product if obstacle.node.op == "output" else obstacle.node
+    try:
+        Plan(cone, layer, hoisting, Readers(cone, hoisting, trusts_products=True))
+    except Obstacle:
+        return note_at(place, Verdict.HINT, f"{_COMPUTES_ALL}: {obstacle.reason}")
+    reason = f"{_COMPUTES_ALL}, since a NaN survives a product with a mask of 0"
+    return note_at(place, Verdict.HINT, reason, _PASS_A_CAPACITY)
+
+
+def _is_large(product: Node, layer: Layer, capacity: Capacity) -> bool:
+    """A capacity is meant for a vocabulary, and not for a small classifier in the same code."""
+    logits = example_of(product)
+    work = logits.numel() * example_of(layer.input).shape[-1]
+    return symbols.guard_on(logits.shape[-1] >= _LEAST_CLASSES) and (
+        capacity is not None or symbols.guard_on(work >= _LEAST_WORK)
+    )
+
+
+def _replace(plan: Plan, readers: Readers, hoisting: Hoisting, capacity: Capacity) -> bool:
+    cone, graph = plan.cone, plan.cone.product.graph
+    inputs = ((example_of(each), each) for each in graph.find_nodes(op="placeholder"))
+    known = {symbols.expression(x): node for x, node in inputs if isinstance(x, torch.SymInt)}
+    wanted = set().union(*(each.free_symbols for each in plan.sizes()))
+    if not wanted <= known.keys():
+        return False
+    sizes = {each: known[each] for each in sorted(wanted, key=str)}
+    gates = {x: rows for x, rows in readers.gates.items() if x not in plan.inner}
+    of_gates = sorted({x for rows in gates.values() for x in rows.nodes})
+    nodes = list(dict.fromkeys([*plan.nodes(), *of_gates, *sizes.values()]))
+    trained = [readers.trained_operands(each) for each in gates]
+    gate_shapes = [formulas(shape_of_rows(cone, each)) for each in gates]
+    call = plan.as_call(lambda rows: None if capacity is None else rows_allowed(capacity, rows))
+    shapes = [
+        None if cone.rows[x].selection else formulas(example_of(x).shape) for x in plan.results
+    ]
+    moves = [cone.rows[each].moves or () for each in plan.results]
+    dtypes = [example_of(each).dtype for each in plan.results]
+
+    def skip_unread_rows(*values: Any) -> list[Tensor]:
+        given, results = Given(nodes, sizes, values), []
+        for made, its_moves, shape, dtype in zip(call(given), moves, shapes, dtypes, strict=True):
+            made = (after(its_moves, made, given) if made.dim() else made).to(dtype)
+            results.append(made if shape is None else made.reshape(given.shape(shape)))
+        for rows, shape in zip(gates.values(), gate_shapes, strict=True):
+            results.append(given.once(rows).reshape(given.shape(shape)))
+        return results
+
+    hoisting.hoist(nodes)
+    with graph.inserting_before(cone.product):
+        head = graph.call_function(skip_unread_rows, tuple(nodes))
+    inherit(head, like=cone.product)
+    for index, node in enumerate(plan.results):
+        _hand_over(cone, node, head, index)
+    for node, move in cone.moves.items():
+        if isinstance(move.index, Node):
+            _select_nothing(node, move.index, sizes)
+    for user, value, mask in readers.products:
+        guard_product(user, value, mask)
+    for index, (node, operands) in enumerate(zip(gates, trained, strict=True), len(plan.results)):
+        gate_gradients(node, operands, shape_of_rows(cone, node), head, index)
+    return True
+
+
+def _hand_over(cone: Cone, node: Node, head: Node, index: int) -> None:
+    mask = None if cone.is_total(node) else cone.rows[node].selection
+    node.op, node.kwargs = "call_function", {}
+    if mask is None:
+        node.target, node.args = operator.getitem, (head, index)
+        return
+    selection = next(x for x, move in cone.moves.items() if move.index is mask)
+    shape = [-1 if symbols.counts_in(each) else int(each) for each in example_of(node).shape]
+    node.target, node.args = _selected, (head, index, mask, shape)
+    if site := site_of(selection):
+        tag_with_site(node, site)
+
+
+def _selected(results: list[Tensor], index: int, mask: Tensor, shape: list[int]) -> Tensor:
+    rows = results[index].reshape(*mask.shape, results[index].shape[1])[mask]
+    return rows.view([rows.shape[0] if each == -1 else each for each in shape])
+
+
+def _select_nothing(node: Node, mask: Node, sizes: dict[Any, Node]) -> None:
+    """A selection of logits stays for its count, and for tracing the dead code after it."""
+    classes, dtype = formulas(example_of(node).shape[1:]), example_of(node).dtype
+
+    def count_rows(mask: Tensor, *values: Any) -> Tensor:
+        width = Given(list(sizes.values()), sizes, values).shape(classes)
+        return mask.new_zeros((*mask.shape, 1), dtype=dtype)[mask].expand(-1, *width)
+
+    node.target, node.args = count_rows, (mask, *sizes.values())

@@ -1,0 +1,1 @@
+"""Finds in dynamo's graph what has to be refused, checked or reported."""
