@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torchmask._compat.dynamo.bytecode import constant_loaded_by
+from torchmask._library import PACKAGE
 
 _CATCHING = {
     "CHECK_EXC_MATCH",
@@ -29,7 +30,7 @@ _BETWEEN_NAMES = {
 # Between the user's frames stand those of modules, decorators and the compiler itself.
 _MACHINERY = (
     f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{PACKAGE}{os.sep}",
     contextlib.__file__,
 )
 _WHERE_COMPILED_CODE_BEGINS = "compile_wrapper"
