@@ -49,3 +49,6 @@ declare(
 @rule(private_ops.CHECK_METADATA, price=FUSED, harmless=ALWAYS)
 def _check_metadata(cx: Context, *args: Any, **options: Any) -> None:
     """Tracing has already made this check."""
+
+
+declare(*private_ops.EFFECT_TOKENS, harmless=ALWAYS)

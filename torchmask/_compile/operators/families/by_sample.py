@@ -14,7 +14,7 @@ from torchmask._compile.operators.families.products import with_one_layout
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.operators.on_a_side import ALWAYS, with_safe
 from torchmask._compile.operators.prices import FOR_EACH_PRODUCT, Work, largest_size
-from torchmask._compile.operators.table import rule
+from torchmask._compile.operators.table import declare, rule
 
 aten = torch.ops.aten
 
@@ -88,3 +88,20 @@ def _roi_align(cx: Context, features: Padded, boxes: Padded, *args: Any) -> Padd
 def _roi_align_backward(cx: Context, grad: Padded, boxes: Padded, *args: Any) -> Padded:
     grad, boxes = with_one_layout(cx, grad, 0, boxes, 0)
     return Padded.whole(cx.run_on_data(grad.filled(0), boxes.filled(0), *args))
+
+
+def _with_backward(*names: str) -> list[Any]:
+    return [getattr(aten, name + part) for name in names for part in ("", "_backward")]
+
+
+declare(
+    *_with_backward("adaptive_max_pool2d", "adaptive_max_pool3d", "max_pool3d_with_indices"),
+    *_with_backward("fractional_max_pool2d", "fractional_max_pool3d"),
+    *_with_backward("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
+    *_with_backward("upsample_bicubic2d", *(f"upsample_nearest{rank}d" for rank in (1, 2, 3))),
+    *_with_backward(*(f"replication_pad{rank}d" for rank in (1, 2, 3))),
+    *(*private_ops.ADAPTIVE_AVG_POOL3D, *private_ops.RESAMPLINGS, aten.grid_sampler_3d),
+    *(aten.native_layer_norm, aten.mkldnn_rnn_layer),
+    harmless=ALWAYS,
+)
+declare(private_ops.CTC_LOSS, waits_on_cuda=lambda call: ("reads its lengths on the host", ""))

@@ -10,7 +10,7 @@ from torchmask._compile.operators.families.elementwise import refuse_to_draw
 from torchmask._compile.operators.layout import Padded, each_with
 from torchmask._compile.operators.on_a_side import ALWAYS, Harmless
 from torchmask._compile.operators.prices import FUSED
-from torchmask._compile.operators.table import Devices, rule
+from torchmask._compile.operators.table import Devices, declare, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -68,3 +68,7 @@ def _iota(cx: Context, length: Any, *, start: Any, step: Any, **options: Any) ->
     layout = cx.new_layout(length)
     positions = layout.positions if layout else torch.arange(length, device=cx.device)
     return Padded(positions * cx.number(step) + cx.number(start), [layout])
+
+
+declare(aten.randint, aten.randperm, aten.rand.generator, aten.randn.generator, harmless=ALWAYS)
+declare(prims.normal, prims.uniform, harmless=ALWAYS)

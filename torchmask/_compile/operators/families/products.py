@@ -10,11 +10,12 @@ from torch.fx import Node
 
 from torchmask._compat.graphs import private_ops
 from torchmask._compat.graphs.joint import tensor_operands
+from torchmask._compat.runtime.writes import Dispatched
 from torchmask._compile.operators.context import Context
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.operators.on_a_side import ALWAYS
 from torchmask._compile.operators.prices import FOR_EACH_PRODUCT, Work, largest_size
-from torchmask._compile.operators.table import declare, rule
+from torchmask._compile.operators.table import HostRead, declare, rule
 
 aten = torch.ops.aten
 
@@ -76,3 +77,17 @@ declare(
     price=_price_of_product,
     harmless=ALWAYS,
 )
+
+declare(aten.addbmm, private_ops.TRILINEAR, private_ops.PDIST, harmless=ALWAYS)
+
+
+def _if_it_loops_over_groups(call: Dispatched) -> HostRead | None:
+    a, b = call.arguments["self"], call.arguments["mat2"]
+    is_bfloat16 = a.dtype == b.dtype == torch.bfloat16 and a.is_cuda
+    has_a_kernel = is_bfloat16 and torch.cuda.get_device_capability(a.device)[0] in (9, 10)
+    if has_a_kernel or call.arguments.get("offs") is None:
+        return None
+    return "reads its offsets on the host, but in bfloat16 on a card of capability 9 or 10", ""
+
+
+declare(private_ops.GROUPED_MM, waits_on_cuda=_if_it_loops_over_groups)

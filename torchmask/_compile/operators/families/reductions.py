@@ -21,6 +21,7 @@ from torchmask._compile.operators.context import Context, Result
 from torchmask._compile.operators.layout import Padded, at_least_float32, extreme_value
 from torchmask._compile.operators.on_a_side import ALWAYS, UNLESS_EMPTY
 from torchmask._compile.operators.table import declare, facts_of, rule
+from torchmask._library import ops
 
 aten = torch.ops.aten
 LOWEST, HIGHEST = partial(extreme_value, highest=False), partial(extreme_value, highest=True)
@@ -167,3 +168,12 @@ def _variance(
     cx: Context, x: Padded, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> Padded:
     return _variance_and_mean(cx, x, dim, correction=correction, keepdim=keepdim)[0]
+
+
+declare(
+    *(ops.bool_all, ops.bool_any, ops.bool_max, ops.bool_min, ops.bool_sum),
+    *(ops.masked_sum, ops.masked_mean, ops.masked_amax, ops.masked_amin, ops.masked_whiten),
+    *(ops.masked_var, ops.masked_std, ops.masked_logsumexp),
+    *(ops.masked_softmax, ops.masked_log_softmax),
+    harmless=ALWAYS,
+)
