@@ -78,6 +78,9 @@ BODIES = {
     "w.detach().bfloat16().round().index_add(0, i, t.detach().bfloat16().round()),"
     "w.masked_scatter(w > 9, s) if w[0, 0] < 9 else w",
     "other views": "s.split(2, 1), s.detach().view(torch.int64), s[:, None].squeeze(1)",
+    "conjugates": "torch.view_as_real(torch.complex(s, t) * torch.complex(t, s)),"
+    "torch.complex(s, t).conj().imag * t,"
+    "torch.view_as_real(torch.complex(s, t) + torch.complex(t, s))",
 }
 NAMES = {
     "torch": torch,

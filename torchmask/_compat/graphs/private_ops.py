@@ -14,6 +14,7 @@ ITEM, CONVERT = aten._local_scalar_dense.default, aten._to_copy.default
 UNCHECKED_VIEW, RESHAPE_ALIAS = aten._unsafe_view, aten._reshape_alias
 UNCHECKED_INDEX = aten._unsafe_index
 MASKED_INDEX, MASKED_PUT = aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate
+CONJUGATE, NEGATED_VIEW = aten._conj, aten._neg_view
 UNIQUE = aten._unique, aten._unique2
 CDIST, CDIST_BACKWARD, PDIST = aten._cdist_forward, aten._cdist_backward, aten._pdist_forward
 FFT_R2C, FFT_C2R, FFT_C2C = aten._fft_r2c, aten._fft_c2r, aten._fft_c2c

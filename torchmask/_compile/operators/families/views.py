@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from torchmask._compat.graphs import symbols
+from torchmask._compat.graphs import private_ops, symbols
 from torchmask._compile.operators.bounds import KEEPS_VALUES
 from torchmask._compile.operators.context import Context, is_dynamic
 from torchmask._compile.operators.layout import Layout, Padded, along
@@ -26,10 +26,13 @@ declare(aten.lift_fresh_copy, devices=Devices.FOLLOWS, **_REARRANGES)
 
 @rule(aten.alias, bound=KEEPS_VALUES)
 @rule(aten.view.dtype, aten.view_as_real, aten.view_as_complex)
+@rule(private_ops.CONJUGATE, private_ops.NEGATED_VIEW)
 def _in_the_same_slots(cx: Context, x: Padded, *args: Any, **options: Any) -> Padded:
     """A complex view adds or removes a last dimension, which is never padded."""
     if cx.op is aten.view.dtype and cx.result.itemsize != x.data.itemsize:
-        cx.refuse("has a rule only for a dtype of the same size")
+        if x.layouts[-1]:
+            cx.refuse("has no rule for a dtype of another size along a selection")
+        x = Padded(x.data.contiguous(), x.layouts)
     result = cx.run_on_data(x, *args, **options)
     return Padded(result, [*x.layouts, None][: result.dim()])
 
