@@ -81,6 +81,7 @@ BODIES = {
     "conjugates": "torch.view_as_real(torch.complex(s, t) * torch.complex(t, s)),"
     "torch.complex(s, t).conj().imag * t,"
     "torch.view_as_real(torch.complex(s, t) + torch.complex(t, s))",
+    "trace": "s.trace(), torch.trace(t.T), (s @ t.T).trace(), i[:, None].trace()",
 }
 NAMES = {
     "torch": torch,

@@ -21,6 +21,7 @@ from torchmask._compile.ir.checks import check
 from torchmask._compile.ir.tags import side_of
 from torchmask._strides import unpermuted
 
+_OF_A_TRACE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(["linear", "midpoint"], lambda ranks: ranks),
     **{"lower": Tensor.floor, "higher": Tensor.ceil, "nearest": Tensor.round},
@@ -144,6 +145,11 @@ def trapezoid(y: Tensor, *, dx: Any = 1, dim: int = -1) -> Tensor:
     return torch.add(*_neighbours(y, dim)).sum(dim) * (dx / 2)
 
 
+def trace(input: Tensor) -> Tensor:
+    """The backward of torch's own asks which side of the matrix is the longer."""
+    return input.diagonal().sum()
+
+
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     """For a selection of samples. The grid of the identity has the coordinates to transform."""
     count = torch.scalar_tensor(theta.shape[0], dtype=torch.int64, device=theta.device)
@@ -230,6 +236,12 @@ def _takes_few_differences(node: Node, values: list[Any]) -> bool:
     return bool(has_counts) and example_of(_argument(node, 1, "n")) in (None, *range(9))
 
 
+def _is_a_selected_matrix(node: Node, values: list[Any]) -> bool:
+    """For another rank or dtype, torch's own may have an error to raise."""
+    has_a_trace = values[0].dim() == 2 and values[0].dtype in _OF_A_TRACE
+    return has_a_trace and _is_on_a_selection(node, values)
+
+
 def _has_selected_samples(node: Node, values: list[Any]) -> bool:
     shape = values[0].shape
     return bool(symbols.counts_in(shape[:1])) and shape[1:] in ((2, 3), (3, 4))
@@ -276,6 +288,7 @@ _SUBSTITUTES: dict[Any, _Substitute] = {
     ),
     "masked_select": _Substitute(masked_select, _has_a_wider_mask),
     **dict.fromkeys(["trapezoid", "trapz"], _Substitute(trapezoid, _has_even_steps)),
+    "trace": _Substitute(trace, _is_a_selected_matrix),
     "diff": _Substitute(diff, _takes_few_differences),
     functional.affine_grid: _Substitute(affine_grid, _has_selected_samples),
     "repeat_interleave": _Substitute(repeat_interleave, _has_selected_repeats),
