@@ -82,6 +82,8 @@ BODIES = {
     "torch.complex(s, t).conj().imag * t,"
     "torch.view_as_real(torch.complex(s, t) + torch.complex(t, s))",
     "trace": "s.trace(), torch.trace(t.T), (s @ t.T).trace(), i[:, None].trace()",
+    "sgn": "s.sgn() * t, torch.sgn(i - 1),"
+    "torch.view_as_real(torch.complex(s * (i[:, None] > 0), t.relu()).sgn())",
 }
 NAMES = {
     "torch": torch,

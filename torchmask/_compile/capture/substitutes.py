@@ -150,6 +150,16 @@ def trace(input: Tensor) -> Tensor:
     return input.diagonal().sum()
 
 
+def sgn(input: Tensor) -> Tensor:
+    """The backward of torch's own makes zeros of a size that it has to know."""
+    if not input.is_complex():
+        return input.sign()
+    is_zero = (input == 0)[..., None]
+    parts = torch.where(is_zero, 1, torch.view_as_real(input.resolve_conj()))  # no division by 0
+    parts = torch.where(is_zero, 0, parts / torch.hypot(*parts.unbind(-1))[..., None])
+    return torch.complex(*parts.unbind(-1))
+
+
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:
     """For a selection of samples. The grid of the identity has the coordinates to transform."""
     count = torch.scalar_tensor(theta.shape[0], dtype=torch.int64, device=theta.device)
@@ -289,6 +299,7 @@ _SUBSTITUTES: dict[Any, _Substitute] = {
     "masked_select": _Substitute(masked_select, _has_a_wider_mask),
     **dict.fromkeys(["trapezoid", "trapz"], _Substitute(trapezoid, _has_even_steps)),
     "trace": _Substitute(trace, _is_a_selected_matrix),
+    "sgn": _Substitute(sgn),
     "diff": _Substitute(diff, _takes_few_differences),
     functional.affine_grid: _Substitute(affine_grid, _has_selected_samples),
     "repeat_interleave": _Substitute(repeat_interleave, _has_selected_repeats),
