@@ -21,26 +21,10 @@ from torchmask._compat.graphs import symbols
 from torchmask._compat.graphs.shapes import statically_known_true
 from torchmask._compat.graphs.symbols import Answer
 from torchmask._compile.ir.domains import TO_INTEGERS, domain_of
+from torchmask._compile.operators.table import RIGHT_FOR_ANY_COUNT
 
-# These test for counts of 0 and 1 only to take a shortcut. Their general way is right for any.
-_RIGHT_FOR_ANY_COUNT = {
-    *("logsumexp", "special_logsumexp", "log_sigmoid", "cummax", "cummin", "trapezoid", "trapz"),
-    *("roll", "fft_fftshift", "fft_ifftshift", "take", "_unsafe_masked_index_put_accumulate"),
-    *("gather", "scatter", "scatter_add", "scatter_reduce"),
-    *("cdist", "scaled_dot_product_attention", "tensordot", "inner"),
-    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
-    *(f"{name}{rank}d" for name in ("max_unpool", "adaptive_avg_pool") for rank in (1, 2, 3)),
-    *(
-        f"{name}Backward"
-        for name in (
-            *("Cumsum", "Cumprod", "Cummax", "Cummin", "Logcumsumexp", "Logsumexp", "LogSigmoid"),
-            *("Prod", "Var", "VarMean", "Std", "StdMean", "NativeBatchNormLegit"),
-            *("Addmm", "Mm", "Cdist", "Repeat", "Roll", "Embedding", "UnsafeMaskedIndex"),
-        )
-    ),
-}
-# These test for them only to raise an error. Under static=True, an empty selection never reaches
-# those tests of a norm.
+# These test for counts of 0 and 1 only to raise an error. Under static=True, an empty selection
+# never reaches those tests of a norm.
 _FAIL_OTHERWISE = {"batch_norm", "instance_norm", "group_norm", "gradient", "pad"}
 _OF_SLICES = (symbols.Max, symbols.Min, symbols.FloorDiv)
 _ORDINARY_LENGTHS = (2, 3, 2**30)
@@ -77,7 +61,7 @@ def for_an_operator(condition: Any, asker: str) -> Answer | None:
     }
     if truths not in ({sympy.true}, {sympy.false}):
         return None
-    is_assumption = asker not in _RIGHT_FOR_ANY_COUNT
+    is_assumption = asker not in RIGHT_FOR_ANY_COUNT
     is_a_guess = is_assumption and asker not in _FAIL_OTHERWISE
     return Answer(sympy.true in truths, is_assumption, is_a_guess)
 

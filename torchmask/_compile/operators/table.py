@@ -68,6 +68,8 @@ VIEWS = "every view"
 # By overload or by operator. Another library's is known by its name, since it may not be loaded.
 # A pointwise tag or VIEWS lists all such operators, for the facts that their own rows leave out.
 ROWS: dict[Any, dict[str, Any]] = {}
+# These are not in the joint graph. When one asks about a count, its name is all that shows.
+RIGHT_FOR_ANY_COUNT: set[str] = set()
 
 
 def declare(*operators: Any, **facts: Any) -> None:
@@ -89,6 +91,14 @@ def rule(*operators: Any, **facts: Any) -> Callable[[SomeRule], SomeRule]:
         return function
 
     return declare_with
+
+
+def right_for_any_count(*names: str) -> None:
+    """Lists functions, and formulas of backward, that test for counts of 0 and 1 only to take a
+    shortcut. Tracing then takes their general way, and assumes nothing."""
+    if repeated := RIGHT_FOR_ANY_COUNT.intersection(names):
+        raise ValueError(f"{min(repeated)} is in the table of operators already")
+    RIGHT_FOR_ANY_COUNT.update(names)
 
 
 def key_of(op: Any) -> Any:

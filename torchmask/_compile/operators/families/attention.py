@@ -11,7 +11,7 @@ from torchmask._compat.runtime import dispatch
 from torchmask._compile.operators.context import Context, Result, data_of
 from torchmask._compile.operators.layout import Padded, along
 from torchmask._compile.operators.on_a_side import Harmless
-from torchmask._compile.operators.table import rule
+from torchmask._compile.operators.table import right_for_any_count, rule
 
 _OF_KEYS = ("key", "value")
 _MASKS = ("attn_mask", "attn_bias")
@@ -71,3 +71,6 @@ def _attention(cx: Context, *args: Any, **options: Any) -> Result:
         Padded(x, [*its_layouts, *[None] * x.dim()][: x.dim()]) if isinstance(x, Tensor) else None
         for x, its_layouts in found
     ]
+
+
+right_for_any_count("scaled_dot_product_attention")

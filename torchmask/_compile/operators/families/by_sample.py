@@ -14,7 +14,7 @@ from torchmask._compile.operators.families.products import with_one_layout
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.operators.on_a_side import ALWAYS, with_safe
 from torchmask._compile.operators.prices import FOR_EACH_PRODUCT, Work, largest_size
-from torchmask._compile.operators.table import declare, rule
+from torchmask._compile.operators.table import declare, right_for_any_count, rule
 
 aten = torch.ops.aten
 
@@ -105,3 +105,7 @@ declare(
     harmless=ALWAYS,
 )
 declare(private_ops.CTC_LOSS, waits_on_cuda=lambda call: ("reads its lengths on the host", ""))
+
+
+right_for_any_count("max_unpool1d", "max_unpool2d", "max_unpool3d")
+right_for_any_count("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")

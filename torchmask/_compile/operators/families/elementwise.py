@@ -15,7 +15,7 @@ from torchmask._compile.operators.context import Context, Result, data_of, is_dy
 from torchmask._compile.operators.layout import Padded, at_least_float32, each_with, valid_slots
 from torchmask._compile.operators.on_a_side import ALWAYS, IF_TORCHS_OWN, Harmless
 from torchmask._compile.operators.prices import FUSED, Work, largest_size
-from torchmask._compile.operators.table import Devices, declare
+from torchmask._compile.operators.table import Devices, declare, right_for_any_count
 from torchmask._library import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -158,3 +158,6 @@ _untagged = functools.partial(declare, rule=pointwise, harmless=ALWAYS)
 _untagged(aten.copy.default, price=FUSED, devices=Devices.EITHER)
 _untagged(ops.where, ops.masked_fill, ops.bool_add, ops.bool_mul, ops.bool_not, price=FUSED)
 _untagged(aten.complex, aten.polar)
+
+
+right_for_any_count("log_sigmoid", "LogSigmoidBackward")

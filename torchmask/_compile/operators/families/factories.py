@@ -10,7 +10,7 @@ from torchmask._compile.operators.families.elementwise import refuse_to_draw
 from torchmask._compile.operators.layout import Padded, each_with
 from torchmask._compile.operators.on_a_side import ALWAYS, Harmless
 from torchmask._compile.operators.prices import FUSED
-from torchmask._compile.operators.table import Devices, declare, rule
+from torchmask._compile.operators.table import Devices, declare, right_for_any_count, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -72,3 +72,6 @@ def _iota(cx: Context, length: Any, *, start: Any, step: Any, **options: Any) ->
 
 declare(aten.randint, aten.randperm, aten.rand.generator, aten.randn.generator, harmless=ALWAYS)
 declare(prims.normal, prims.uniform, harmless=ALWAYS)
+
+
+right_for_any_count("dropout", "dropout1d", "dropout2d", "dropout3d")

@@ -23,7 +23,7 @@ from torchmask._compile.operators.families.sources import (
 from torchmask._compile.operators.layout import Layout, Padded, along, extreme_value, valid_slots
 from torchmask._compile.operators.on_a_side import ALWAYS, Harmless, with_safe
 from torchmask._compile.operators.prices import ForEachResult, Stock
-from torchmask._compile.operators.table import Devices, declare, rule
+from torchmask._compile.operators.table import Devices, declare, right_for_any_count, rule
 from torchmask._compile.report.findings import Refusal
 
 aten = torch.ops.aten
@@ -337,3 +337,8 @@ def _search(cx: Context, first: Padded, second: Padded, **options: Any) -> Padde
 
 
 declare(aten.embedding_dense_backward, harmless=with_safe({1: 0}))
+
+
+right_for_any_count("take", "gather", "scatter", "scatter_add", "scatter_reduce")
+right_for_any_count(private_ops.MASKED_PUT.__name__)
+right_for_any_count("EmbeddingBackward", "UnsafeMaskedIndexBackward")

@@ -15,7 +15,7 @@ from torchmask._compile.operators.context import Context
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.operators.on_a_side import ALWAYS
 from torchmask._compile.operators.prices import FOR_EACH_PRODUCT, Work, largest_size
-from torchmask._compile.operators.table import HostRead, declare, rule
+from torchmask._compile.operators.table import HostRead, declare, right_for_any_count, rule
 
 aten = torch.ops.aten
 
@@ -91,3 +91,6 @@ def _if_it_loops_over_groups(call: Dispatched) -> HostRead | None:
 
 
 declare(private_ops.GROUPED_MM, waits_on_cuda=_if_it_loops_over_groups)
+
+
+right_for_any_count("cdist", "tensordot", "inner", "AddmmBackward", "MmBackward", "CdistBackward")

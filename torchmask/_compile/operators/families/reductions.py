@@ -20,7 +20,7 @@ from torchmask._compile.operators.bounds import KEEPS_VALUES, Bounding, combined
 from torchmask._compile.operators.context import Context, Result
 from torchmask._compile.operators.layout import Padded, at_least_float32, extreme_value
 from torchmask._compile.operators.on_a_side import ALWAYS, UNLESS_EMPTY
-from torchmask._compile.operators.table import declare, facts_of, rule
+from torchmask._compile.operators.table import declare, facts_of, right_for_any_count, rule
 from torchmask._library import ops
 
 aten = torch.ops.aten
@@ -177,3 +177,10 @@ declare(
     *(ops.masked_softmax, ops.masked_log_softmax),
     harmless=ALWAYS,
 )
+
+
+right_for_any_count("logsumexp", "special_logsumexp", "cummax", "cummin", "trapezoid", "trapz")
+right_for_any_count("CumsumBackward", "CumprodBackward", "CummaxBackward", "CumminBackward")
+right_for_any_count("LogcumsumexpBackward", "LogsumexpBackward", "ProdBackward")
+right_for_any_count("VarBackward", "VarMeanBackward", "StdBackward", "StdMeanBackward")
+right_for_any_count("NativeBatchNormLegitBackward")

@@ -13,7 +13,7 @@ from torchmask._compile.operators.context import Context, is_dynamic
 from torchmask._compile.operators.layout import Layout, Padded, along
 from torchmask._compile.operators.on_a_side import ALWAYS, IF_TORCHS_OWN
 from torchmask._compile.operators.prices import FREE, FUSED
-from torchmask._compile.operators.table import VIEWS, Devices, declare, rule
+from torchmask._compile.operators.table import VIEWS, Devices, declare, right_for_any_count, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _REARRANGES: Any = {"price": FUSED, "harmless": ALWAYS}
@@ -366,3 +366,6 @@ def _diagonal_scatter(
     x, old = _with_its_diagonal(cx, x, offset, dim1, dim2)
     values = cx.broadcast_to(part, old.layouts, old.data.shape).data
     return Padded(x.data.diagonal_scatter(values, offset, dim1, dim2), x.layouts)
+
+
+right_for_any_count("roll", "fft_fftshift", "fft_ifftshift", "RollBackward", "RepeatBackward")
