@@ -84,6 +84,8 @@ BODIES = {
     "trace": "s.trace(), torch.trace(t.T), (s @ t.T).trace(), i[:, None].trace()",
     "sgn": "s.sgn() * t, torch.sgn(i - 1),"
     "torch.view_as_real(torch.complex(s * (i[:, None] > 0), t.relu()).sgn())",
+    "variances of a slice": "torch.var_mean(s[1:-1]), torch.var_mean(t[1:-1, 0]),"
+    "torch.std_mean(s[1:-1], 0), torch.var_mean(s[1:-1], correction=0)",
 }
 NAMES = {
     "torch": torch,

@@ -41,6 +41,24 @@ def that_counts_are_equal(condition: Any) -> Answer | None:
     return Answer(isinstance(condition, sympy.Eq), is_assumption=True) if compares_counts else None
 
 
+def _outermost_slices(formula: Any) -> Iterator[Any]:
+    if isinstance(formula, _OF_SLICES):
+        yield formula
+    else:
+        yield from (found for each in formula.args for found in _outermost_slices(each))
+
+
+def _truth_for_ordinary(condition: Any, lengths: set[Any]) -> bool | None:
+    """If it is the same for all ordinary values of `lengths`."""
+    others = condition.free_symbols - symbols.counts_in(condition)
+    sizes = dict.fromkeys(others, sympy.Integer(2))
+    truths = {
+        condition.xreplace(sizes | dict.fromkeys(lengths, sympy.Integer(length)))
+        for length in _ORDINARY_LENGTHS
+    }
+    return sympy.true in truths if truths in ({sympy.true}, {sympy.false}) else None
+
+
 def for_an_operator(condition: Any, asker: str) -> Answer | None:
     """Takes two counts to be equal, and any length to be more than 1."""
     counts = symbols.counts_in(condition)
@@ -53,17 +71,14 @@ def for_an_operator(condition: Any, asker: str) -> Answer | None:
     is_on_a_slice = (
         condition.is_Relational and condition.rhs in (0, 1) and condition.has(*_OF_SLICES)
     )
-    lengths = {condition.lhs} if is_on_a_slice else counts
-    sizes = dict.fromkeys(condition.free_symbols - counts, sympy.Integer(2))
-    truths = {
-        condition.xreplace(sizes | dict.fromkeys(lengths, sympy.Integer(length)))
-        for length in _ORDINARY_LENGTHS
-    }
-    if truths not in ({sympy.true}, {sympy.false}):
+    truth = _truth_for_ordinary(condition, {condition.lhs} if is_on_a_slice else counts)
+    if truth is None and len(slices := set(_outermost_slices(condition))) == 1:
+        truth = _truth_for_ordinary(condition, slices)  # as for `length - correction <= 0`
+    if truth is None:
         return None
     is_assumption = asker not in RIGHT_FOR_ANY_COUNT
     is_a_guess = is_assumption and asker not in _FAIL_OTHERWISE
-    return Answer(sympy.true in truths, is_assumption, is_a_guess)
+    return Answer(truth, is_assumption, is_a_guess)
 
 
 _COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")}
