@@ -86,11 +86,14 @@ BODIES = {
     "torch.view_as_real(torch.complex(s * (i[:, None] > 0), t.relu()).sgn())",
     "variances of a slice": "torch.var_mean(s[1:-1]), torch.var_mean(t[1:-1, 0]),"
     "torch.std_mean(s[1:-1], 0), torch.var_mean(s[1:-1], correction=0)",
+    "ffts": "fft.rfft(s).abs(), torch.view_as_real(fft.fft2(t.view(-1, 2, 2))),"
+    "fft.irfft(fft.rfft(t) * fft.rfft(w[0])), fft.ifft(torch.complex(s, t), n=6).real",
 }
 NAMES = {
     "torch": torch,
     "torchmask": torchmask,
     "F": functional,
+    "fft": torch.fft,
     "aten": torch.ops.aten,
 }
 
