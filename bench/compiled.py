@@ -153,6 +153,23 @@ def row_assignment(x: Tensor, rows: Tensor, m: Tensor) -> Tensor:
     return y.square().mean()
 
 
+def kept_max(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
+    return x[m].max()
+
+
+def copied(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
+    y = other.clone()
+    y[m] = x[m]
+    return y.square().mean()
+
+
+def added(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
+    y = other.clone()
+    high = other > 1.5
+    y[high] += x[high]
+    return y.square().mean()
+
+
 def scatter(x: Tensor, other: Tensor, m: Tensor) -> Tensor:
     return other.masked_scatter(m, x).square().mean()
 
@@ -161,10 +178,14 @@ def machinery() -> Iterator[Case]:
     """Each part that does what another part could, against the compiler with that part off."""
     rows, flat = torch.rand(4096, 256), torch.rand(1 << 20)
     by_row, by_element = torch.rand(4096) < 0.5, torch.rand(1 << 20) < 0.5
-    early = mock.patch("torchmask._compile.stages.rewrite", return_value=[])
+    early = mock.patch("torchmask._compile.rewrite.early._rewrite", return_value=[])
     halves = mock.patch("torchmask._compile.operators.bools.WORTH_CONVERTING", 1 << 62)
     for name, function, switch, x, other, mask in (
         ("early reduction, [4K,256]", row_sum, early, rows, rows, by_row),
+        ("early reduction, 1M", kept_max, early, flat, flat, by_element),
+        ("early where, [4K,256]", copied, early, rows, rows + 1, by_row),
+        ("early where, 1M", copied, early, flat, flat + 1, by_element),
+        ("early addition under a computed mask, 1M", added, early, flat, flat + 1, by_element),
         ("early assignment, [4K,256]", row_assignment, early, rows, rows[by_row], by_row),
         ("early assignment, 1M", row_assignment, early, flat, flat[by_element], by_element),
         ("early masked_scatter, 1M", scatter, early, flat, flat, by_element),
@@ -177,7 +198,9 @@ def machinery() -> Iterator[Case]:
             # The caches know nothing of the switch.
             with state, mock.patch.object(torch.compiler.config, "force_disable_caches", True):
                 steps[contender]()
-        yield Case(name, steps, {"without": 0.95}, tolerance=1e-3)
+        # These two stay for the backends that get no padding, and need only not lose.
+        goal = 1.0 if function in (copied, added) else 1.1
+        yield Case(name, steps, {"without": goal}, tolerance=1e-3)
 
 
 def _seconds_to_compile(compiler: str, terms: int) -> float:

@@ -176,6 +176,27 @@ def test_the_named_backend_runs_under_inductor():
     assert not {each.name for each in profile.events()} & {"aten::nonzero", "aten::index"}
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y[m] = z[m]",
+        "k = z > 0; y[k] += z[k]",
+        "y = checkpoint(lambda y: y.exp(), y, use_reentrant=False) * 2; y[m] += 1",
+    ],
+)
+def test_inductor_saves_no_large_mask_as_bools(body):
+    """It would store and load each with a branch."""
+    function, saved = function_of(f"y = y.clone(); {body}; return y.square()"), []
+    inputs = (*torch.randn(2, 5000), torch.rand(5000) < 0.5, torch.ones(1))
+    expected = run_with_gradients(function, *inputs)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.dtype) or x, lambda x: x
+    ):
+        found = run_with_gradients(torchmask.compile(function), *inputs)
+    torch.testing.assert_close(found, expected)
+    assert torch.float16 in saved and torch.bool not in saved
+
+
 def test_a_failed_check_raises_from_threaded_inductor_code():
     @torchmask.compile(options={"cpp.threads": 2})
     def largest(x, limit):

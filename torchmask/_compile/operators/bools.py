@@ -57,6 +57,18 @@ def as_fast_mask(cx: Context, mask: Tensor) -> Tensor:
     return as_bools(halves)
 
 
+def saved_as_float16(mask: Tensor) -> Tensor:
+    """The same mask, for code that AOT autograd traces and that is not padded."""
+    if not _is_large_mask(mask):
+        return mask
+    halves = as_float16(mask, ops.where.default)
+    mask = as_bools(halves)
+    if (saved := aot.producer_of(halves)) and (used := aot.producer_of(mask)):
+        aot.forbid_recomputing(saved)
+        aot.forbid_saving(used)
+    return mask
+
+
 def recompute_in_backward(added: Iterable[Node]) -> None:
     new_nodes = set(added)
     for node in new_nodes:

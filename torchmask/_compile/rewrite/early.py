@@ -1,7 +1,7 @@
 """The early rewrites: masked assignments and reductions in dynamo's graph become our operators.
 
-The fixed-shape pass could pad the same code. These stay because they serve every backend, and
-because a kernel is mostly faster: the benchmark's `machinery` suite times both.
+The fixed-shape pass could pad the same code. These stay because the backends without padding need
+them, and because a kernel is mostly faster: the benchmark's `machinery` suite times both.
 """
 
 import operator
@@ -29,6 +29,7 @@ from torchmask._compile.ir.checks import check
 from torchmask._compile.ir.options import Options
 from torchmask._compile.ir.program import Program
 from torchmask._compile.ir.tags import side_of
+from torchmask._compile.operators import bools
 from torchmask._compile.report.findings import Findings, Note, Verdict, note_at
 from torchmask._compile.rewrite.unread import UnreadSelections, is_size_check
 from torchmask._library import ops
@@ -42,12 +43,15 @@ def _over_rows(mask: Tensor, self: Tensor) -> Tensor:
     return mask[(..., *[None] * (self.dim() - mask.dim()))]
 
 
-def assign_where(self: Tensor, mask: Tensor, values: Tensor) -> None:
-    self.copy_(blend.where(_over_rows(mask, self), values, self))
+def assign_where(self: Tensor, mask: Tensor, values: Tensor, generates_code: bool) -> None:
+    mask = _over_rows(mask, self)
+    if generates_code and (self.requires_grad or values.requires_grad):
+        mask = bools.saved_as_float16(mask)
+    self.copy_(blend.where(mask, values, self))
 
 
-def add_where(self: Tensor, mask: Tensor, values: Any) -> None:
-    assign_where(self, mask, self.clone().add_(values))
+def add_where(self: Tensor, mask: Tensor, values: Any, generates_code: bool) -> None:
+    assign_where(self, mask, self.clone().add_(values), generates_code)
 
 
 def assign_rows(self: Tensor, mask: Tensor, rows: Tensor, accumulate: bool) -> None:
@@ -136,7 +140,9 @@ def _addend(assignment: Node) -> tuple[_Selection, Any] | None:
     return (old, addend) if old and found else None
 
 
-def _rewrite_assignment(node: Node, unread: UnreadSelections, leaves_rows: bool) -> None:
+def _rewrite_assignment(
+    node: Node, unread: UnreadSelections, options: Options, leaves_rows: bool
+) -> None:
     operands: Any = node.args
     self, mask, value = operands
     if not (_is_indexed_by_mask(self, mask) and is_writable(example_of(self), example_of(mask))):
@@ -150,18 +156,18 @@ def _rewrite_assignment(node: Node, unread: UnreadSelections, leaves_rows: bool)
     if given is None:  # inductor already fuses the assignment of a number
         if not (old and isinstance(example_of(value), (int, float, torch.SymInt))):
             return
-        _replace(node, pointwise, self, mask, value)
+        _replace(node, pointwise, self, mask, value, options.generates_code)
     elif given.device != written.device or not (old or given.dtype == written.dtype):
         return
     elif other:
         source = example_of(other.source)
         if source.dim() != written.dim() or not broadcasts_to(source.shape, written.shape):
             return
-        _replace(node, pointwise, self, mask, other.source)
+        _replace(node, pointwise, self, mask, other.source, options.generates_code)
     elif not old and fake.share_storage(written, given):
         return  # an error in PyTorch
     elif broadcasts_to(given.shape, (1, *row)):
-        _replace(node, pointwise, self, mask, value)
+        _replace(node, pointwise, self, mask, value, options.generates_code)
     elif (
         given.dim() == 1 + len(row)
         and (old or not leaves_rows)
@@ -249,7 +255,8 @@ def _rewrite(module: GraphModule, options: Options) -> list[Note]:
         if node.target is operator.setitem:
             writes_to_a_selection = pads and _has_counts(operands[:2])
             if not (writes_to_a_selection or (keeps_selections and _has_counts(operands))):
-                _rewrite_assignment(node, unread, leaves_rows=node.args[2] in after_a_selection)
+                leaves_rows = node.args[2] in after_a_selection
+                _rewrite_assignment(node, unread, options, leaves_rows)
         elif name in ("sum", "mean", "amax", "amin", "max", "min"):
             selects_twice = pads and _has_counts(x for y in operands for x in y.all_input_nodes)
             if not (keeps_selections or selects_twice):
