@@ -347,8 +347,8 @@ def test_a_replay_follows_new_labels(name):
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_capacity_bounds_no_head_that_it_did_not_in_0_2(static):
-    function = with_head(SKIPS["scaled"])
+def test_capacity_bounds_no_head(static):
+    function = with_head(flat)
     options = {"backend": "aot_eager", "static": static, "capacity": 3}
     assert skips_rows(function, arguments(), **options) != static
     hints = torchmask.explain(function, static=static)(*arguments()).hints
@@ -411,19 +411,6 @@ def test_a_write_between_the_layer_and_the_loss():
 )
 def test_double_backward_and_static_graphs_are_kept(options):
     assert not skips_rows(with_head(flat), arguments(), **options)
-
-
-@pytest.mark.parametrize("capacity", [120, 0.4])
-def test_a_capacity_needs_no_sync(device, capacity):
-    function, given = with_head(flat), arguments(device=device)
-    options = {"backend": "aot_eager", "static": True, "capacity": capacity}
-    assert skips_rows(function, given, **options)
-    compiled = torchmask.compile(function, **options)
-    with no_sync(device):
-        step(compiled, given)
-    if device == "cpu":
-        with pytest.raises(RuntimeError, match="mask selects 280 rows"):
-            compiled(*arguments(share=1))
 
 
 @pytest.mark.cuda

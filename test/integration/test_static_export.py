@@ -301,17 +301,35 @@ def test_a_count_over_capacity_is_an_error(tmp_path):
         in_aotinductor(program, tmp_path)(*arguments(5))
 
 
-def test_a_refusal_is_that_of_static_true():
+def test_only_head_capacity_bounds_a_head():
+    model = Calling(lambda x, w, y: functional.cross_entropy(functional.linear(x, w), y))
+
+    def labelled(count):
+        labels = torch.randint(300, (16,)).masked_fill(torch.randperm(16) >= count, -100)
+        return torch.randn(16, 8), torch.randn(300, 8), labels
+
+    bounded, unbounded = (
+        reloaded(torchmask.export(model, labelled(2), **{name: 4})).module()
+        for name in ("head_capacity", "capacity")
+    )
+    few, many = labelled(4), labelled(5)
+    assert_close((bounded(*few), unbounded(*many)), (model(*few), model(*many)))
+    with pytest.raises(RuntimeError, match="5 rows"):
+        bounded(*many)
+
+
+def test_a_refusal_says_export_and_has_the_cause_of_static_true():
     model = Calling(lambda x, m: x[m].unique(dim=0).sum())
     with pytest.raises(RuntimeError) as compiling:
         torchmask.compile(model, static=True)(*arguments())
     with pytest.raises(RuntimeError, match="has no rule") as exporting:
         torchmask.export(model, arguments())
-    assert str(exporting.value).splitlines()[:2] == str(compiling.value).splitlines()[:2]
+    first, cause, *_ = str(exporting.value).splitlines()
+    assert (first, cause) == ("torchmask.export:", str(compiling.value).splitlines()[1])
 
 
 def test_a_result_whose_size_depends_on_data_is_refused():
-    with pytest.raises(RuntimeError, match=r"static=True.*\n.*torchmask.pack"):
+    with pytest.raises(RuntimeError, match=r"torchmask.export:\n.*torchmask.pack"):
         torchmask.export(Calling(lambda x, m: x[m]), arguments())
 
 
@@ -343,6 +361,7 @@ def test_a_module_without_masks(model):
         (torch.sin, (), {}, TypeError, "must be an nn.Module"),
         (nn.ReLU(), torch.ones(2), {}, TypeError, "args must be a tuple"),
         (nn.ReLU(), (torch.ones(2),), {"capacity": 0}, ValueError, "capacity must be"),
+        (nn.ReLU(), (torch.ones(2),), {"head_capacity": 2.0}, ValueError, "head_capacity must"),
         (nn.ReLU(), (torch.ones(2),), {"static": True}, TypeError, "static"),
         (nn.ReLU(), (), {"preserve_module_call_signature": ("a",)}, ValueError, "flat graph"),
         (Calling(abs), (3,), {"dynamic_shapes": [(Dim.DYNAMIC,)]}, ValueError, "an int cannot"),

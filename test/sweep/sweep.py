@@ -63,9 +63,9 @@ def verdict_on(case, backend, reached=None):
 
 
 def cases_named(names):
-    if "rules" in names:
-        pairs = [(name, way) for name in rule_cases.BODIES for way in layouts.WAYS]
-        yield from (rule_cases.case_of(*each) for each in pairs)
+    for name in rule_cases.BODIES:
+        if name in names or "rules" in names:
+            yield from (rule_cases.case_of(name, way) for way in layouts.WAYS)
     if names == ["rules"]:
         return
     for kind, cases_of in op_db_cases.KINDS.items():
@@ -81,7 +81,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     every = ["rules", *op_db_cases.KINDS, "modules"]
     parser.add_argument(
-        "names", nargs="*", help=f"of {every}, operators or modules; by default all"
+        "names", nargs="*", help=f"of {every}, bodies, operators or modules; by default all"
     )
     parser.add_argument("--backend", default="aot_eager", help="or onnx; inductor takes a tenth")
     arguments = long_run.parse(parser)

@@ -8,12 +8,13 @@ import torch
 from cuda_graphs import assert_replays
 from thinning import IN_FULL
 
-ONE_FOR_EACH_FILE_OF_RULES = ["attention", "branches", "images", "distinct", "scatters"]
-ONE_FOR_EACH_FILE_OF_RULES += ["new tensors", "sums", "order", "selections", "writes"]
+A_CROSS_SECTION = ["attention", "branches", "images", "distinct", "scatters"]
+A_CROSS_SECTION += ["new tensors", "sums", "order", "selections", "writes"]
 _IS_SLOW = "TORCHMASK_STAND_IN" in os.environ and not IN_FULL
+_ON_A_CARD = {"boxes": "torchvision's kernel", "ffts": "cuFFT"}
 NAMES = [
-    pytest.param(name, marks=[pytest.mark.hardware("torchvision's kernel")] * (name == "boxes"))
-    for name in (ONE_FOR_EACH_FILE_OF_RULES if _IS_SLOW else rule_cases.BODIES)
+    pytest.param(name, marks=[pytest.mark.hardware(_ON_A_CARD[name])] if name in _ON_A_CARD else [])
+    for name in (A_CROSS_SECTION if _IS_SLOW else rule_cases.BODIES)
 ]
 
 

@@ -1,0 +1,73 @@
+"""Code that follows the advice of a refusal is static, and gives eager code's result."""
+
+import re
+
+import pytest
+import torch
+from comparison import PADDED, verdict_on
+
+import torchmask
+
+
+def packed_twice(x, m):
+    s = x[m]
+    return torchmask.pack(s, s[:, 0] > 0, 8)
+
+
+def packed_and_unpacked(x, m):
+    s = x[m]
+    rows, _ = torchmask.pack(s, s[:, 0] > 0, 8)
+    return torchmask.unpack(s, s[:, 0] > 0, rows.flip(1)).sum(0)
+
+
+def packed_for_an_fft(x, m):
+    rows, _ = torchmask.pack(x, m, 8)
+    return torch.fft.rfft(rows, dim=0).abs()
+
+
+# The code that is refused, a part of its advice, and the code that follows that.
+CASES = {
+    "a result": (lambda x, m: x[m], "pack", lambda x, m: torchmask.pack(x, m, 8)),
+    "a result of two selections": (lambda x, m: (s := x[m])[s[:, 0] > 0], "pack", packed_twice),
+    "no rule": (lambda x, m: torch.fft.rfft(x[m], 8, dim=0).abs(), "pack", packed_for_an_fft),
+    "a slice that broadcasts": (
+        lambda x, m: (x[m] - x[m][:1]).sum(),
+        "s[0]",
+        lambda x, m: (x[m] - x[m][0]).sum(),
+    ),
+    "a size with no bound": (
+        lambda x, m: x[m].long().abs().flatten().bincount().float().mean(),
+        "minlength=",
+        lambda x, m: x[m].long().abs().flatten().bincount(minlength=9).float().mean(),
+    ),
+    "a view at a count": (
+        lambda x, m: x[m.sum() // 2],
+        "clone()",
+        lambda x, m: x[m.sum() // 2].clone(),
+    ),
+}
+
+
+def calls():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(8, 3, generator=generator, dtype=torch.float64).requires_grad_()
+    return [(x, torch.randperm(8, generator=generator) < count) for count in (5, 0, 1, 8)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_advice_works_when_it_is_followed(name):
+    refused, advice, followed = CASES[name]
+    with pytest.raises(RuntimeError, match=re.escape(advice)):
+        torchmask.compile(refused, static=True, backend="aot_eager")(*calls()[0])
+    assert verdict_on(followed, calls(), static=True, backend="aot_eager") == PADDED
+
+
+def test_rows_that_were_packed_from_a_selection_can_go_back():
+    assert verdict_on(packed_and_unpacked, calls(), static=True, backend="aot_eager") == PADDED
+
+
+def test_the_indices_of_a_selected_mask_are_positions():
+    def weighted_indices(x, m):
+        return torchmask.mask_indices(x[m][:, 0] > 0)[0].square().sum()
+
+    assert verdict_on(weighted_indices, calls(), static=True, backend="aot_eager") == PADDED
