@@ -18,7 +18,7 @@ from torchmask._compile.operators.table import right_for_any_count, rule
 def _takes_no_samples() -> bool:
     """Older versions of torch raise an error."""
     with fake.real_tensors(), contextlib.suppress(RuntimeError):
-        return torch.fft.rfft(torch.empty(0, 2, device="cpu")).numel() == 0
+        return not torch.fft.rfft(torch.empty(0, 2, device="cpu")).numel()
     return False
 
 
