@@ -107,6 +107,15 @@ def ones_for_nothing(s):
     return s.sum(0) if s.numel() else s.new_ones(4)
 
 
+@torch.compiler.allow_in_graph
+def interpolate_towards_one(s):
+    return (s + 1) / 2
+
+
+def test_a_function_is_not_taken_for_torchs_by_its_name():
+    assert_static(lambda x, m: interpolate_towards_one(x[m].T).sum(), calls())
+
+
 def test_an_unknown_shortcut_is_refused_and_the_advice_works():
     def step(x, m):
         return ones_for_nothing(x[m])

@@ -12,6 +12,18 @@ from torchmask._compat.runtime.dispatch import namespace_of
 NATIVE_PAD = torch._C._nn.pad  # which dynamo records for `functional.pad`
 
 
+def _spellings_of(*words: str) -> list[Any]:
+    """Torch's functions and operators that have one of these in their name, private ones too."""
+    modules = torch, torch.nn.functional, torch._C._nn
+    found = [(x, name) for x in modules for name in dir(x) if any(each in name for each in words)]
+    functions = [getattr(module, name) for module, name in found]
+    return [*functions, *filter(None, (getattr(torch.ops.aten, name, None) for _, name in found))]
+
+
+INTERPOLATIONS = _spellings_of("interpolate", "upsample")
+NATIVE_BATCH_NORMS = _spellings_of("native_batch_norm")
+
+
 def example_of(argument: Any) -> Any:
     """The fake tensor or symbolic number that dynamo traced for a node. A constant is itself."""
     return example_in(argument.meta) if isinstance(argument, Node) else argument

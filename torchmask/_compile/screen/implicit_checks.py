@@ -3,14 +3,14 @@
 The next stage of the compiler traces through the functions that these nodes call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat.dynamo.fx_nodes import example_of
+from torchmask._compat.dynamo.fx_nodes import INTERPOLATIONS, NATIVE_BATCH_NORMS, example_of
 from torchmask._compat.graphs import symbols
 from torchmask._compat.graphs.shapes import statically_known_true
 from torchmask._compat.runtime import trees
@@ -22,8 +22,8 @@ from torchmask._compile.ir.program import Program
 from torchmask._compile.ir.tags import side_of, tag_with_side
 from torchmask._compile.report.wording import ASSUMED
 
-# By a part of a function's name, the first dimension from which none may be empty.
-_FIRST_NOT_EMPTY = {"interpolate": 1, "upsample": 1, "native_batch_norm": 0}
+# The first dimension from which none may be empty.
+_FIRST_NOT_EMPTY = dict.fromkeys(INTERPOLATIONS, 1) | dict.fromkeys(NATIVE_BATCH_NORMS, 0)
 # These refuse a negative index, but decompose into indexing, which counts it from the end.
 _INDEXED_FROM_ZERO = ("index_select", "index_add", "index_add_", "index_copy", "index_copy_")
 
@@ -55,8 +55,8 @@ def _check_index(index: Tensor, name: str) -> None:
 
 def _dims_that_need_elements(node: Node) -> list[int]:
     """Eager code checks these in its kernel, and the decomposition does not."""
-    name = getattr(node.target, "__name__", "")
-    first = next((dim for part, dim in _FIRST_NOT_EMPTY.items() if part in name), None)
+    function = getattr(node.target, "overloadpacket", node.target)
+    first = _FIRST_NOT_EMPTY.get(function) if isinstance(function, Hashable) else None
     shape = getattr(example_of(node.args[0]), "shape", ()) if node.args else ()
     dims = () if first is None else range(first, len(shape))
     return [dim for dim in dims if symbols.counts_in(shape[dim])]
