@@ -47,9 +47,7 @@ BUGS = {
     "in a rewrite": lambda: mock.patch.object(early, "_rewrite", broken),
     "in the joint graph": lambda: mock.patch.object(padding, "find_groups", broken),
     "in a rule": lambda: mock.patch.dict(table.ROWS[torch.ops.aten.sum], rule=broken),
-    "after the trace": lambda: mock.patch(
-        "torchmask._compat.dynamo.frames.Frame.graph_break", broken
-    ),
+    "after the trace": lambda: mock.patch.object(Steering, "issue_messages", broken),
 }
 
 
@@ -70,7 +68,7 @@ def test_the_frame_is_compiled_as_by_torch_compile(bug):
     function = padded if bug == "at a guard" else lambda x, m: x[m].exp().sum()
     with BUGS[bug](), pytest.warns(torchmask.FallbackWarning) as caught:
         graphs = graphs_of(torchmask.compile(function, backend="aot_eager"))
-    discarded = bug == "after the trace"
+    discarded = 2 * (bug == "after the trace")  # on each side of the break
     assert graphs - discarded == graphs_of(torch.compile(function, backend="aot_eager"))
     (warning,) = [each for each in caught if each.category is torchmask.FallbackWarning]
     assert "KeyError" in str(warning.message) and len(str(warning.message)) < 320

@@ -40,6 +40,26 @@ CASES = {
         "minlength=",
         lambda x, m: x[m].long().abs().flatten().bincount(minlength=9).float().mean(),
     ),
+    "returned positions": (
+        lambda x, m: m.nonzero(),
+        "mask_indices",
+        lambda x, m: torchmask.mask_indices(m, 8),
+    ),
+    "returned bins": (
+        lambda x, m: m.long().bincount(),
+        "minlength=",
+        lambda x, m: m.long().bincount(minlength=2),
+    ),
+    "repeats": (
+        lambda x, m: x.repeat_interleave(x[:, 0].long().abs(), 0).sum(),
+        "clamp(0, most)",
+        lambda x, m: x.repeat_interleave(x[:, 0].long().abs().clamp(0, 4), 0).sum(),
+    ),
+    "a loop": (
+        lambda x, m: sum([x * n for n in range(x.long().max())], x),
+        "range(min(n, 64))",
+        lambda x, m: sum([x * n for n in range(min(x.long().max().item(), 4))], x),
+    ),
     "a view at a count": (
         lambda x, m: x[m.sum() // 2],
         "clone()",
@@ -71,3 +91,12 @@ def test_the_indices_of_a_selected_mask_are_positions():
         return torchmask.mask_indices(x[m][:, 0] > 0)[0].square().sum()
 
     assert verdict_on(weighted_indices, calls(), static=True, backend="aot_eager") == PADDED
+
+
+def test_explain_names_the_cause_that_compile_does():
+    def step(x, m):
+        return torch.cov(x[m].T)
+
+    report = torchmask.explain(step, static=True, backend="aot_eager")(*calls()[0])
+    with pytest.raises(RuntimeError, match=re.escape(report.remaining[0].reason)):
+        torchmask.compile(step, static=True, backend="aot_eager")(*calls()[0])

@@ -85,5 +85,5 @@ def test_a_generated_program(seed, verdict):
 
 def test_the_manual_lists_the_operators_that_have_rules():
     manual = (ROOT / "docs/compile.md").read_text()
-    listed = re.search(r"^\| Rules for \|.*?\n\n", manual, re.M | re.S)
+    listed = re.search(r"^\| Family \|.*?\n\n", manual, re.M | re.S)
     assert listed[0].strip() == rule_table(), "paste the output of: python -m tools.rule_table"

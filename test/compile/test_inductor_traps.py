@@ -157,3 +157,15 @@ def test_a_cloned_mask_that_only_backward_reads_again():
         m.logical_not_()
         gradients += torch.autograd.grad(loss, x)
     torch.testing.assert_close(*gradients)
+
+
+def test_an_input_that_is_a_negated_view_keeps_its_sign():
+    def step(x, m):
+        return x[m].exp().sum()
+
+    x, m = torch.tensor([1 + 1j, 2 + 2j, 3 + 3j]).conj().imag, torch.tensor([True, False, True])
+    compiled = torchmask.compile(step)
+    for each in (x.resolve_neg(), x):
+        torch.testing.assert_close(compiled(each, m), step(each, m))
+    with pytest.raises(RuntimeError, match="resolve_neg"):
+        torchmask.compile(lambda x, m: step(x, m), static=True)(x, m)

@@ -42,7 +42,7 @@ def marked_line(function):
     return first + next(n for n, line in enumerate(lines) if "# remains" in line)
 
 
-UNREACHABLE = [(returns_a_selection, "pack"), (has_no_rule, "pack")]
+UNREACHABLE = [(returns_a_selection, "pack"), (has_no_rule, "Move it out")]
 
 
 def test_explain_reports_what_was_padded():

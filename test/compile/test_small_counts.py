@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import torchmask
+
 PROGRAMS = {
     "logsumexp": lambda s: (s.logsumexp(-1).sum(), s.logsumexp(0).exp(), s.logsumexp((0, 1)).exp()),
     "diagonal": lambda s: [(s.diagonal(k) * s.diagonal(k).cumsum(0)).sum() for k in (-1, 0, 2)],
@@ -165,3 +167,18 @@ def test_a_check_that_a_number_equals_a_size_keeps_its_message():
     compiled(step)(*calls()[-1])
     with pytest.raises(RuntimeError, match="a target is in no cluster"):
         compiled(step)(*calls()[0])
+
+
+def test_a_variance_with_no_degrees_of_freedom_has_eager_codes_gradient():
+    assert "Name the dimensions" in refusal_of(lambda x, m: x[m].var(correction=5), *calls()[0])
+    assert_static(lambda x, m: x[m].flatten().var(0, correction=5), calls())
+
+
+def test_unchecked_packing_by_sample_is_harmless_on_a_side():
+    def step(x, m):
+        if m.any():
+            places = torchmask.mask_indices(x > 0, 2, batch_dims=1, check="none")[0]
+            return (torchmask.pack(x, x > 0, 2, batch_dims=1, check="none")[0] * places).sum()
+        return x.sum()
+
+    assert_static(step, calls())

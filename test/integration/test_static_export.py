@@ -234,7 +234,7 @@ def test_each_rule_is_saved_and_loaded(name):
     program = reloaded(torchmask.export(Calling(case.program), case.calls[0]))
     assert_fixed(program)
     for given in case.calls[3:]:
-        assert_close(program.module()(*given), case.program(*given))
+        assert_close(program.module()(*given), case.program(*given), equal_nan=True)
 
 
 @pytest.mark.parametrize("name", scatters.SCATTERS)

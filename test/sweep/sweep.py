@@ -85,6 +85,9 @@ def main():
     )
     parser.add_argument("--backend", default="aot_eager", help="or onnx; inductor takes a tenth")
     arguments = long_run.parse(parser)
+    known = {*every, *rule_cases.BODIES, *op_db_cases.operators(), *module_cases.modules()}
+    if unknown := set(arguments.names) - known:
+        parser.error(f"no body, operator or module is named {min(unknown)}")
     reached, is_sampled = set(), arguments.backend == "inductor" and not arguments.names
 
     def job(case):

@@ -71,6 +71,10 @@ class Attempt:
                 self._recover_from(error)
             elif branches and branches.has_changed_its_plan:
                 self.frame.trace_again()  # dynamo would expect the same instructions again
+            elif self._options.static and blame.has_failed_on_a_selection(self.steering):
+                # For `explain`. The next trace stops before that call, and could not name it.
+                entry = causes.of_a_missing_count(self.frame.current_stack())
+                self._decisions.record([Failure(entry)])
             raise
         finally:
             if self.steering.has_left_a_mask:

@@ -39,7 +39,7 @@ class Wrapper(NamedTuple):
 
 # Each phase leaves out more graphs than the one before.
 EVERY_GRAPH = Phase[Program]("for every graph")
-STEERED = Phase[Program]("unless the frame is left as torch.compile would have it")
+STEERED = Phase[Program]("unless the rewrites are given up, or a refused frame has a failure")
 REWRITING = Phase[Program]("the same; these are given up if the backend then fails")
 MASKED = Phase[Program]("if the graph has masks, counts or branches, or was rewritten")
 PADDED = Phase[Program]("if the backend is inductor or aot_eager")
@@ -51,6 +51,7 @@ PASSES: list[Pass[Any]] = [
     Pass(EVERY_GRAPH, host_reads.foreign_operators),
     Pass(EVERY_GRAPH, host_reads.operators_that_wait),
     Pass(EVERY_GRAPH, host_reads.transfers),
+    Pass(STEERED, hazards.negated_inputs),
     Pass(STEERED, hazards.gradients_turned_on),
     Pass(STEERED, hazards.gradients_between_results),
     Pass(STEERED, stale_copies.mark_copies_that_go_stale),

@@ -30,6 +30,11 @@ def _iota(length: Any, *, start: Any, step: Any, requires_grad: bool, **options:
     return torch.arange(length, **options) * step + start
 
 
+def _uniform(like: Tensor, low: float = 0, high: float = 1, **options: Any) -> Tensor:
+    """A saved program with torch's own cannot be loaded, since an argument is named `from`."""
+    return torch.rand_like(like) * (high - low) + low
+
+
 def _are_whole(a: Any, b: Any) -> bool:
     dtype = torch.result_type(a, b)
     return not (dtype.is_floating_point or dtype.is_complex)
@@ -97,6 +102,7 @@ def _assert_as_ours(condition: Tensor, message: str) -> None:
 
 _PORTABLE: dict[Any, Callable[..., Any]] = {
     prims.iota.default: _iota,
+    aten.uniform.default: _uniform,
     prims.rev.default: torch.flip,
     prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True),
     prims.device_put.default: lambda x, device, *rest: x.to(device, copy=True),

@@ -55,7 +55,7 @@ class Director(Protocol):
         needs, wherever the first use was."""
 
 
-class Checkpoint(NamedTuple):
+class Snapshot(NamedTuple):
     registers: Registers
     heap: Heap
     modes: modes.Modes
@@ -234,20 +234,20 @@ class Interpreter:
     def _growing_lists(self) -> list[list[Any]]:
         return [self._output.cleanup_hooks, vars(self._output).get("local_generators", [])]
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> Snapshot:
         activation = self.activation
         heap = self.heap([activation.stack, activation.variables, activation.arguments])
         lengths = tuple(map(len, self._growing_lists()))
-        return Checkpoint(activation.save(), heap, modes.current(), lengths, self._unlisted())
+        return Snapshot(activation.save(), heap, modes.current(), lengths, self._unlisted())
 
     def _unlisted(self) -> UnlistedState:
         return UnlistedState(self.activation.translator, self.effects)
 
-    def unlisted_change_since(self, checkpoint: Checkpoint) -> str | None:
+    def unlisted_change_since(self, checkpoint: Snapshot) -> str | None:
         """The name of a field of dynamo's that can be neither put back nor merged."""
         return checkpoint.unlisted.first_difference(self._unlisted())
 
-    def rewind(self, checkpoint: Checkpoint) -> None:
+    def rewind(self, checkpoint: Snapshot) -> None:
         while len(self._output.cleanup_hooks) > checkpoint.lengths[0]:
             self._output.cleanup_hooks.pop()()  # of a `with` block that will not be left
         for growing, length in zip(self._growing_lists(), checkpoint.lengths, strict=True):

@@ -114,6 +114,6 @@ def tensor_operands(node: Node) -> list[Node]:
     return [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), Tensor)]
 
 
-def is_no_number(node: Node) -> bool:
+def gives_tensors(node: Node) -> bool:
     """It gives tensors, or nothing."""
     return not isinstance(node.meta.get("val"), (*symbols.SYMBOLIC, int, float))

@@ -25,7 +25,7 @@ from torchmask._compile.operators.table import RIGHT_FOR_ANY_COUNT
 
 # These test for counts of 0 and 1 only to raise an error. Under static=True, an empty selection
 # never reaches those tests of a norm.
-_FAIL_OTHERWISE = {"batch_norm", "instance_norm", "group_norm", "gradient", "pad"}
+_ASK_ONLY_TO_RAISE = {"batch_norm", "instance_norm", "group_norm", "gradient", "pad"}
 _OF_SLICES = (symbols.Max, symbols.Min, symbols.FloorDiv)
 _ORDINARY_LENGTHS = (2, 3, 2**30)
 
@@ -59,7 +59,7 @@ def _truth_for_ordinary(condition: Any, lengths: set[Any]) -> bool | None:
     return sympy.true in truths if truths in ({sympy.true}, {sympy.false}) else None
 
 
-def for_an_operator(condition: Any, asker: str) -> Answer | None:
+def answer_for_an_operator(condition: Any, asker: str) -> Answer | None:
     """Takes two counts to be equal, and any length to be more than 1."""
     counts = symbols.counts_in(condition)
     if answer := that_counts_are_equal(condition):
@@ -77,7 +77,7 @@ def for_an_operator(condition: Any, asker: str) -> Answer | None:
     if truth is None:
         return None
     is_assumption = asker not in RIGHT_FOR_ANY_COUNT
-    is_a_guess = is_assumption and asker not in _FAIL_OTHERWISE
+    is_a_guess = is_assumption and asker not in _ASK_ONLY_TO_RAISE
     return Answer(truth, is_assumption, is_a_guess)
 
 

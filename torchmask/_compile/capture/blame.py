@@ -28,6 +28,11 @@ def known_cause(
     return None
 
 
+def has_failed_on_a_selection(steering: Steering) -> bool:
+    shapes = [getattr(each, "shape", ()) for each in steering.last_operands]
+    return steering.has_last_node_failed and bool(symbols.counts_in(shapes))
+
+
 def _is_about_a_count(steering: Steering, frame: Frame, error: BaseException) -> bool:
     if symbols.is_lost_count(error):
         return True
@@ -35,8 +40,7 @@ def _is_about_a_count(steering: Steering, frame: Frame, error: BaseException) ->
         return symbols.is_about_a_count(error, frame.shape_env)
     if steering.captures_scalars and errors.kind_of_break(str(error)) in ("branch", "number"):
         # An operator has asked for a count, and Python has not.
-        shapes = [getattr(each, "shape", ()) for each in steering.last_operands]
-        return steering.has_last_node_failed and bool(symbols.counts_in(shapes))
+        return has_failed_on_a_selection(steering)
     has_counts = bool(symbols.counts_in(steering.last_operands))
     return has_counts and errors.is_error_of_an_operator(error)
 

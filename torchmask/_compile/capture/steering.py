@@ -31,7 +31,7 @@ from torchmask._compile.report import causes
 from torchmask._compile.report.findings import Failure, Note, Refusal, Verdict, failure_at
 from torchmask._compile.report.wording import USE_EQUALITY
 
-_COMBINE_THEM = "Combine the constants first."
+_COMBINE_THEM = "Combine the constants first, or compute it on mask.sum().double()."
 
 
 class Steering:
@@ -111,7 +111,7 @@ class Steering:
         if not self._is_in_python:
             asker = function_tag_of(None) if self.is_finished else self._running
             asker = metadata.running_formula() or asker or "an operator"
-            answer = assumptions.for_an_operator(condition, asker)
+            answer = assumptions.answer_for_an_operator(condition, asker)
             if answer and answer.is_a_guess:
                 self._guesses[symbols.fact_of(condition, answer.truth)] = asker
             return answer

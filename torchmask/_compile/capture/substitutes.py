@@ -87,7 +87,9 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
         raise RuntimeError("bincount takes a vector of integers")
     input = input.long()
     check(input >= 0, "bincount takes no negative values")
-    check(input < minlength, "bincount(): under static=True every value must be below minlength")
+    check(
+        input < minlength, "bincount(): its size is fixed, so every value must be below minlength"
+    )
     terms = torch.ones_like(input, dtype=torch.int64) if weights is None else weights.detach()
     terms = terms if weights is None or terms.dtype == torch.float32 else terms.double()
     return terms.new_zeros(minlength).scatter_add(0, input.clamp(0, minlength - 1), terms)

@@ -41,7 +41,7 @@ def is_foreign(target: Any) -> bool:
 def plain_example_of(argument: Any) -> Any:
     """The traced value of a plain tensor on a device that torchmask serves, or else None."""
     value = example_of(argument)
-    if not (fake.is_plain_example(value) and has_kernels(value)):
+    if not (fake.is_plain_example(value) and has_kernels(value)) or value.is_neg():
         return None
     return None if effects.is_reshaped_in_place(argument) else value
 

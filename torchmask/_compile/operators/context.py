@@ -39,7 +39,7 @@ class Claim(NamedTuple):
     guessed_for: str | None = None  # the function, if eager code may take another way there
 
 
-def is_dynamic(size: Any) -> bool:
+def depends_on_data(size: Any) -> bool:
     return isinstance(size, symbols.SYMBOLIC) and bool(symbols.counts_in(size))
 
 
@@ -102,7 +102,7 @@ class Context:
 
     def run_on_data(self, *args: Any, **options: Any) -> Any:
         """The operator itself, on the padded data. It returns bare tensors."""
-        if any(map(is_dynamic, trees.tree_leaves([data_of(args), options]))):
+        if any(map(depends_on_data, trees.tree_leaves([data_of(args), options]))):
             self.refuse("has no rule for an argument that depends on data")
         return self.op(*data_of(args), **{name: data_of(each) for name, each in options.items()})
 
@@ -159,7 +159,7 @@ class Context:
     def bind(self, traced: Any, formula: Any) -> None:
         """Says what a size or number of the result is."""
         symbol = symbols.expression(traced)
-        if symbol.is_Symbol and is_dynamic(traced) and symbol not in self.counts.meanings:
+        if symbol.is_Symbol and depends_on_data(traced) and symbol not in self.counts.meanings:
             self.counts.meanings[symbol], self.sides_of_counts[symbol] = formula, self.side
         else:
             self.claim_equal(formula, self.counts.translate(traced))
@@ -181,7 +181,7 @@ class Context:
     def new_layout(self, traced: Any, from_outside: bool = False) -> Layout | None:
         """For a dimension that a rule makes from its size alone, and then fills by position. Any
         layout of that length is right, and one in use saves a move. None for a fixed size."""
-        if not is_dynamic(traced):
+        if not depends_on_data(traced):
             return None
         length = self.counts.translate(traced)
         in_use = [] if from_outside else [x for each in self.operands for x in each.layouts]

@@ -128,7 +128,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def each_with(layouts: list[Any], result: Any) -> "Padded | list[Padded]":
+def padded_like(layouts: list[Any], result: Any) -> "Padded | list[Padded]":
     """For an operator's result, or for each of them."""
     if isinstance(result, Tensor):
         return Padded(result, layouts)

@@ -50,7 +50,7 @@ class ForEachResult:
         return Work(largest_size(node), self.nanoseconds)
 
 
-class Stock(Flag):
+class Spared(Flag):
     """The work of PyTorch's own kernel that padding spares."""
 
     NOTHING = 0

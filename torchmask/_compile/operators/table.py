@@ -15,7 +15,7 @@ from torchmask._compile.ir.counts import Counts
 from torchmask._compile.operators.bounds import Bound, Bounding
 from torchmask._compile.operators.context import Result
 from torchmask._compile.operators.on_a_side import Harmless
-from torchmask._compile.operators.prices import SLOW, Stock, Work
+from torchmask._compile.operators.prices import SLOW, Spared, Work
 
 Rule = Callable[..., Result]
 SomeRule = TypeVar("SomeRule", bound=Rule)
@@ -50,16 +50,16 @@ class Facts:
     harmless: Harmless | None = None
 
     # Few operators need the rest.
-    needs_the_host: Callable[[Node], bool] = lambda node: (
-        False
-    )  # for a size or a number, until its rule runs
+    needs_the_host: Callable[[Node], bool] = lambda node: False  # for a size or a number
     becomes: str = ""  # what `explain` then says, if it is no selection
     waits_on_cuda: Callable[[Dispatched], HostRead | None] | None = None  # with fixed shapes too
     checks_its_data: bool = False  # so on a side it needs its rule, whose check can be turned off
-    takes_no_slots: bool = False  # the rule works on an operand that is empty, padding and all
+    takes_empty_operands: bool = (
+        False  # the rule works on an operand that is empty, padding and all
+    )
     reads_storage: bool = False  # and not just values, so a copy is not as good as the tensor
     leaves_values_open: bool = False  # so two equal calls may differ
-    in_stock: Stock = Stock.NOTHING
+    spares: Spared = Spared.NOTHING
     devices: Devices = Devices.FIXED
 
 

@@ -6,9 +6,10 @@ import torch
 
 from torchmask._compat.graphs import symbols
 from torchmask._compat.runtime import trees
-from torchmask._compile.operators.context import Context, Result, is_dynamic
+from torchmask._compile.operators.context import Context, Result, depends_on_data
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.operators.table import Rule, facts_of
+from torchmask._compile.report.wording import MOVE_IT_OUT
 
 
 def _on_whole_tensors(cx: Context, *args: Any, **options: Any) -> Result:
@@ -23,7 +24,7 @@ def _has_only_whole_tensors(cx: Context) -> bool:
     results = [each for each in trees.tree_leaves(cx.result) if isinstance(each, torch.Tensor)]
     is_padded = any(any(each.layouts) for each in cx.operands)
     makes_a_selection = facts_of(cx.op).needs_the_host(cx.node) or any(
-        is_dynamic(x) for y in results for x in y.shape
+        depends_on_data(x) for y in results for x in y.shape
     )
     return hasattr(cx.op, "tags") and not (is_padded or makes_a_selection)
 
@@ -32,8 +33,10 @@ def rule_for(cx: Context) -> Rule:
     facts = facts_of(cx.op)
     # The rules read slot 0 in place of one that does not exist.
     has_no_slots = any(symbols.expression(each.data.numel()) == 0 for each in cx.operands)
-    if facts.rule and (facts.takes_no_slots or not has_no_slots):
+    if facts.rule and (facts.takes_empty_operands or not has_no_slots):
         return facts.rule
+    if not facts.rule and facts.needs_the_host(cx.node):  # packing its operand would not help
+        cx.refuse("has no rule, and the size of its result depends on data", MOVE_IT_OUT)
     if not _has_only_whole_tensors(cx):
         cx.refuse(f"has no rule for {'an empty tensor' if facts.rule else 'a selection'}")
     return _on_whole_tensors

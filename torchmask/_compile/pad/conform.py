@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torchmask._compat.graphs import joint, symbols, tracing
-from torchmask._compile.operators.context import Context, Result, is_dynamic
+from torchmask._compile.operators.context import Context, Result, depends_on_data
 from torchmask._compile.operators.layout import Layout, Padded
 
 
@@ -33,14 +33,14 @@ def conform(cx: Context, result: Result, traced: Any) -> Any:
 
 def _size_to_return(size: Any) -> Any:
     """The gradient of y in x[m][1:] * y was traced with the slice's length, taken to be y's."""
-    assumed = symbols.assumed_constant(size) if is_dynamic(size) else None
+    assumed = symbols.assumed_constant(size) if depends_on_data(size) else None
     return size if assumed is None else assumed
 
 
 def _with_size(cx: Context, result: Padded, dim: int, size: Any) -> Padded:
     """Afterwards `dim` has a layout exactly if the traced size depends on data."""
     slots = size
-    if is_dynamic(size):
+    if depends_on_data(size):
         layout = cx.layout_at(result, dim)
         cx.bind(size, layout.length)
         if joint.is_backward(cx.node):

@@ -16,7 +16,7 @@ from torch.fx import Node
 from torchmask._compat.graphs import joint, symbols
 from torchmask._compat.graphs.shapes import statically_known_true
 from torchmask._compat.runtime.dispatch import is_pointwise
-from torchmask._compile.operators.prices import FREE, Stock, Work, largest_size, tensors_of
+from torchmask._compile.operators.prices import FREE, Spared, Work, largest_size, tensors_of
 from torchmask._compile.operators.table import facts_of
 
 _TWO_VECTORS = (torch.float64, torch.complex64, torch.complex128)
@@ -73,13 +73,13 @@ def _spared(node: Node, on_gpu: bool) -> Iterable[Cost]:
     """What stock PyTorch spends on a node of the original graph, whatever the mask."""
     facts, operands = facts_of(node.target), node.all_input_nodes
     masks = [each for each in operands if getattr(each.meta.get("val"), "dtype", 0) == torch.bool]
-    if Stock.SEARCHES in facts.in_stock and facts.needs_the_host(node):
+    if Spared.SEARCHES in facts.spares and facts.needs_the_host(node):
         if on_gpu:
             yield 1, _GPU_STALL * _GPU_SPEEDUP
             return
         yield largest_size(*(masks or operands)), _FOR_EACH_MASK_ELEMENT
         yield 1, _GRAPH_BREAK / (4 if joint.is_backward(node) else 1)
-    if Stock.WRITES_ALL in facts.in_stock:
+    if Spared.WRITES_ALL in facts.spares:
         yield largest_size(node), _FOR_EACH_WRITTEN_ELEMENT
 
 

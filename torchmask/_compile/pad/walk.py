@@ -20,7 +20,7 @@ from torchmask._compat.runtime.dispatch import is_pointwise
 from torchmask._compile.ir.program import Joint
 from torchmask._compile.ir.tags import function_tag_of, side_of, tag_with_side
 from torchmask._compile.operators import bools
-from torchmask._compile.operators.context import Context, is_dynamic
+from torchmask._compile.operators.context import Context, depends_on_data
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.pad.choosing import rule_for
 from torchmask._compile.pad.claims import (
@@ -145,10 +145,10 @@ class Walk:
         if node not in self._values:
             traced = node.meta.get("val")
             if not isinstance(traced, Tensor):
-                return traced if is_dynamic(traced) else self._tracer.value_of(node)
+                return traced if depends_on_data(traced) else self._tracer.value_of(node)
             self._values[node] = Padded.whole(self._tracer.value_of(node))
         value = self._values[node]
-        return value if is_dynamic(value) else self._cx.number(value)
+        return value if depends_on_data(value) else self._cx.number(value)
 
     def _is_whole(self, node: Node) -> bool:
         value = self._values.get(node)
@@ -168,7 +168,7 @@ class Walk:
                 continue
             if is_meant_to_broadcast(cx, fact):
                 reason = "a slice of at most one row is meant to broadcast, which tracing cannot do"
-                self.fail(node, reason, "Index that row, as in s[0].")
+                self.fail(node, reason, "Index that row, as in s[0], which needs one row or more.")
                 continue
             if not cx.options.static:
                 self.fail(node, f"to be padded, {wording}", USE_STATIC)

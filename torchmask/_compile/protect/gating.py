@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchmask._compat.graphs import aot, joint, metadata, private_ops, tracing
-from torchmask._compat.graphs.joint import is_no_number
+from torchmask._compat.graphs.joint import gives_tensors
 from torchmask._compat.graphs.tracing import Tracer
 from torchmask._compat.runtime.dispatch import is_random
 from torchmask._compile.ir.marks import ENTER, LEAVE, MARK_SIDE
@@ -32,7 +32,7 @@ def _harmless_facts(node: Node) -> Harmless | None:
 
 
 def _needs_its_side(node: Node) -> bool:
-    if not is_no_number(node):
+    if not gives_tensors(node):
         return False
     facts = _harmless_facts(node)
     return facts is None or bool(facts.safe_operands(node))
@@ -46,7 +46,7 @@ def _failure_of(node: Node, side: int, sides: SideTree) -> Failure:
 
 
 def _nodes_on_sides(graph: Graph) -> list[Node]:
-    return [x for x in graph.nodes if side_of(x) and is_no_number(x) and x.target is not MARK_SIDE]
+    return [x for x in graph.nodes if side_of(x) and gives_tensors(x) and x.target is not MARK_SIDE]
 
 
 def assign_sides(given: Joint) -> Findings:
@@ -57,7 +57,7 @@ def assign_sides(given: Joint) -> Findings:
     for node in graph.nodes:
         if not (joint.is_backward(node) or joint.has_lost_its_tags(node)):
             continue
-        operands = list(filter(is_no_number, node.all_input_nodes))
+        operands = list(filter(gives_tensors, node.all_input_nodes))
         if not (operands or joint.is_backward(node)):  # a tensor of one side's own count
             operands = node.all_input_nodes
         if joint.is_backward(node) or backward.intersection(operands):
@@ -77,7 +77,7 @@ def _move_out_to_readers(given: Joint, without_a_side: Collection[Node] = ()) ->
     each that may not leave its side, as an effect does by its token."""
     failures = []
     for node in reversed(given.graph.nodes):
-        users = [x for x in node.users if is_no_number(x) or x.target is private_ops.ITEM]
+        users = [x for x in node.users if gives_tensors(x) or x.target is private_ops.ITEM]
         candidates: Any = [x.args[1] if x.target is LEAVE else side_of(x) for x in users]
         if not (candidates and node in without_a_side):
             candidates.append(side_of(node) if node.op == "call_function" else 0)

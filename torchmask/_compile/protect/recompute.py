@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from torchmask._compat.dynamo.fx_nodes import example_of
 from torchmask._compat.graphs import aot, joint
-from torchmask._compat.graphs.joint import is_no_number
+from torchmask._compat.graphs.joint import gives_tensors
 from torchmask._compat.runtime import fake
 from torchmask._compat.runtime.dispatch import is_view
 from torchmask._compile.ir.calls import counts_in_shape, masks_in, selections_in
@@ -79,7 +79,7 @@ def copy_inputs_that_may_change(given: Joint) -> None:
         readers = [each for each in tensor.users if not _is_forward_view(each)]
         of_the_copy = [each for each in readers if not _needs_the_tensor_itself(each, tensor)]
         for reader in readers:
-            if facts_of(reader.target).reads_storage and is_no_number(reader):
+            if facts_of(reader.target).reads_storage and gives_tensors(reader):
                 aot.forbid_recomputing(reader)
         if of_the_copy:
             copy = joint.copy_in_forward(tensor)

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from torchmask._compat.dynamo import fx_nodes
 from torchmask._compat.graphs import joint, metadata
-from torchmask._compat.graphs.joint import is_no_number
+from torchmask._compat.graphs.joint import gives_tensors
 from torchmask._compat.runtime.dispatch import is_view
 from torchmask._compile.ir import effects
 from torchmask._compile.ir.marks import (
@@ -24,6 +24,7 @@ from torchmask._compile.ir.marks import (
 from torchmask._compile.ir.program import Joint, Program
 from torchmask._compile.ir.tags import side_of
 from torchmask._compile.report.findings import Findings, failure_at
+from torchmask._compile.report.wording import WRITE_TO_A_CLONE
 
 _GOES_STALE = "torchmask_goes_stale"
 
@@ -59,7 +60,7 @@ def _one_tensor_with(node: Node) -> Iterator[Node]:
 
 def _is_read_in_backward(node: Node) -> bool:
     views = (each for each in node.users if is_view(each.target))
-    readers = (x for x in node.users if is_no_number(x) and x.target not in (ENTER, LEAVE, TIE))
+    readers = (x for x in node.users if gives_tensors(x) and x.target not in (ENTER, LEAVE, TIE))
     return any(map(joint.is_backward, readers)) or any(map(_is_read_in_backward, views))
 
 
@@ -69,4 +70,4 @@ def stale_copies_in_backward(given: Joint) -> Findings:
         copied = _one_tensor_with(node) if node.target is LEAVE else [node]
         if is_stale and any(map(_is_read_in_backward, copied)):
             reason = "backward needs a tensor of this branch, which is written afterwards"
-            yield failure_at(node, reason, "Write to a clone() of it.")
+            yield failure_at(node, reason, WRITE_TO_A_CLONE)

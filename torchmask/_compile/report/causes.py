@@ -8,30 +8,34 @@ from pathlib import Path
 from torchmask._compat.dynamo import errors
 from torchmask._compat.faults import summary_of
 from torchmask._compile.report.findings import Entry, NodeOrStack, entry_at
-from torchmask._compile.report.wording import USE_PACK, USE_WHERE
+from torchmask._compile.report.wording import MOVE_IT_OUT, USE_PACK, USE_WHERE, WRITE_TO_A_CLONE
 from torchmask._library import PACKAGE
 
 _LONGEST_QUOTE = 160
 _REPORT_IT = "Please report that, with the output of `python -m torchmask`."
 _NEEDS_A_NUMBER = (
     "Python needs a number here that depends on data",
-    "Keep it as a 0-dim tensor, or compute it outside the compiled function.",
+    "Use operators that take it as a tensor, or compute it outside the traced code.",
 )
 # The reason and the advice, by default and under static=True.
 _BREAKS = {
     "branch": (
-        ("Python branches on data", f"{USE_WHERE} Or pass static=True, which does that."),
+        (
+            "Python branches on data",
+            f"{USE_WHERE} Or pass static=True, which does that for an `if`.",
+        ),
         _NEEDS_A_NUMBER,
     ),
     "selection": (("the graph breaks at this selection", USE_PACK),) * 2,
     "number": (
-        ("a number is read from a tensor", "Keep it as a 0-dim tensor, or pass static=True."),
+        ("a number is read from a tensor", "Pass static=True, which keeps it on the device."),
         _NEEDS_A_NUMBER,
     ),
     "host": (
         (
             "this operator reads a tensor's values on the host",
-            "Give it Python numbers where it takes them, or move it out of the compiled function.",
+            "Give it Python numbers where it takes them, as num_classes=, or move it out of the "
+            "traced code.",
         ),
     )
     * 2,
@@ -56,7 +60,7 @@ def of_a_break(message: str, place: NodeOrStack, static: bool) -> Entry:
     if raised := re.search(r"raised exception (.+)", message):
         return entry_at(place, f"this raises while it is traced: {quoted(raised[1])}")
     reason = f"dynamo cannot trace this: {quoted(message)}"
-    return entry_at(place, reason, "Move it out of the compiled function.")
+    return entry_at(place, reason, MOVE_IT_OUT)
 
 
 def of_a_number_that_python_needs(place: NodeOrStack) -> Entry:
@@ -69,7 +73,7 @@ def of_a_missing_count(place: NodeOrStack) -> Entry:
 
 def of_a_write(place: NodeOrStack) -> Entry:
     reason = "a tensor that backward needs is written in place; torch's warning says which"
-    return entry_at(place, reason, "Write to a clone() of it.")
+    return entry_at(place, reason, WRITE_TO_A_CLONE)
 
 
 def of_a_fault(error: Exception, place: NodeOrStack) -> Entry:

@@ -20,6 +20,7 @@ from torchmask._compile.ir.calls import (
     same_value,
     selections_in,
     squeezed_counts,
+    uses_a_mask,
 )
 from torchmask._compile.ir.program import Program
 from torchmask._compile.report.findings import Failure, Findings, entry_at, failure_at
@@ -28,7 +29,14 @@ from torchmask._compile.report.wording import (
     USE_A_NUMBER,
     USE_PACK,
     USE_STATIC_AND_A_BACKEND,
+    WRITE_TO_A_CLONE,
 )
+
+_BY_ORIGIN: dict[Any, str] = {
+    "item": USE_A_NUMBER,
+    "bincount": "Give it minlength=, which under static=True is its size.",
+    "nonzero": "Write indices, count = torchmask.mask_indices(mask, size), for flat positions.",
+}
 
 
 def _nodes_with(counts: set[Any], nodes: list[Node]) -> list[Node]:
@@ -43,6 +51,27 @@ def written_inputs_that_overlap(program: Program) -> Findings:
         yield failure_at(selections[0], reason, "clone() one of them.", selections)
 
 
+def negated_inputs(program: Program) -> Findings:
+    """As `z.conj().imag` is. Inductor drops the sign, which a graph break would have applied."""
+    has_lost_a_break = program.has_masks if program.options.static else program.selections
+    if not (program.options.generates_code and has_lost_a_break):
+        return
+    for node in program.module.graph.find_nodes(op="placeholder"):
+        if node.users and fake.is_plain_example(value := example_of(node)) and value.is_neg():
+            reason = "an input is a view that negates its values"
+            advice = "Call resolve_neg() on it before the compiled function."
+            yield failure_at(min(node.users), reason, advice, program.selections)
+
+
+def _advice_for_a_result(result: Node, origin: Node) -> str:
+    """`origin` makes its count."""
+    if not isinstance(example_of(result), Tensor):
+        return "Return a tensor, such as mask.sum(), or pass static=True."
+    if advice := _BY_ORIGIN.get(function_name(origin)):
+        return advice
+    return USE_PACK if uses_a_mask(origin) else "Return a tensor of fixed size, and a count."
+
+
 def counts_that_leave(program: Program) -> Findings:
     graph, nodes = program.module.graph, program.nodes()
     for node in [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]:
@@ -51,7 +80,7 @@ def counts_that_leave(program: Program) -> Findings:
             what = "the shape of a result" if isinstance(example_of(node), Tensor) else "a number"
             reason = f"{what} that leaves the graph depends on data"
             origin = sources[0] if sources else node
-            advice = USE_A_NUMBER if function_name(origin) == "item" else USE_PACK
+            advice = _advice_for_a_result(node, origin)
             if is_a_view_at_a_count(example_of(node)):
                 reason, advice = "a result is a view whose place depends on data", "clone() it."
             yield failure_at(origin, reason, advice, sources)
@@ -141,7 +170,7 @@ def writes_in_backward(program: Program) -> Findings:
     for node in program.nodes() if program.options.pads else ():
         if (backward := fx_nodes.backward_of(node)) and effects.writes_to_an_input(backward):
             reason = "the backward of this autograd.Function writes to a tensor that it is given"
-            yield failure_at(node, reason, "Write to a clone() of it.")
+            yield failure_at(node, reason, WRITE_TO_A_CLONE)
 
 
 def unpadded_selections(program: Program) -> Findings:

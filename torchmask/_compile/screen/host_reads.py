@@ -21,8 +21,7 @@ from torchmask._compile.report.findings import (
     entry_at,
     note_at,
 )
-
-_MOVE_IT = "Move it out of the compiled function."
+from torchmask._compile.report.wording import MOVE_IT_OUT
 
 
 def _tensors_of(call: Dispatched) -> list[Tensor]:
@@ -43,7 +42,7 @@ def operators_that_wait(program: Program) -> Findings:
             if not found or symbols.counts_in(_tensors_of(call)):  # then a rule takes its place
                 continue
             name = getattr(node.target, "__name__", node.target)
-            entry = entry_at(node, f"on CUDA, {name} {found[0]}", found[1] or _MOVE_IT)
+            entry = entry_at(node, f"on CUDA, {name} {found[0]}", found[1] or MOVE_IT_OUT)
             if not _tensors_of(call)[0].is_cuda:
                 yield Note(Verdict.WAITS_ELSEWHERE, entry)
             elif program.options.refuses and not program.options.exports:
@@ -75,5 +74,5 @@ def transfers(program: Program) -> Findings:
             from_the_cpu.add(node)
         if any(_waits_for_a_copy(each, is_data) for each in effects_of(node).calls):
             yield note_at(
-                node, Verdict.WAITS, "the host waits for this copy between devices", _MOVE_IT
+                node, Verdict.WAITS, "the host waits for this copy between devices", MOVE_IT_OUT
             )

@@ -31,7 +31,7 @@ from torchmask._compile.report.findings import Refusal
 _KEEPS_ELEMENTS = ("flatten", "squeeze", "view", "reshape", "ravel", "long", "cpu", "to")
 _COUNT_ELEMENTS = ("nonzero", "argwhere", "where", "count_nonzero", "unique", "masked_select")
 _PASS_A_COUNT_ON = (marks.enter, marks.new_number, torch.ops.aten.sym_size.int)
-_BOUND_IT = "Loop over a slice, as in s[:64], or over the whole tensor with an `if`."
+_BOUND_IT = "Bound the loop, as in s[:64] or range(min(n, 64)). That drops any further turns."
 
 
 class Turn(NamedTuple):

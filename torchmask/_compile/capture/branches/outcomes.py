@@ -12,7 +12,7 @@ from torchmask._compat.dynamo.activation import Activation, Registers
 from torchmask._compat.dynamo.bytecode import RETURN
 from torchmask._compat.dynamo.frames import Site
 from torchmask._compat.dynamo.heap import Heap, MergeConflict
-from torchmask._compat.dynamo.interpreter import Checkpoint, Interpreter
+from torchmask._compat.dynamo.interpreter import Interpreter, Snapshot
 from torchmask._compat.dynamo.merger import Merger
 from torchmask._compat.runtime import modes
 from torchmask._compile.capture.branches import join
@@ -86,7 +86,7 @@ class SideMerger:
         heap = self._interpreter.heap([registers.stack, held, activation.arguments])
         return Outcome(side, flags, registers, needed, heap, modes.current())
 
-    def merge(self, site: Site, start: Checkpoint, first: Outcome, second: Outcome) -> Flags:
+    def merge(self, site: Site, start: Snapshot, first: Outcome, second: Outcome) -> Flags:
         """Leaves the running call, which has the state of `second`, in the merged one."""
         interpreter, activation, both = (
             self._interpreter,

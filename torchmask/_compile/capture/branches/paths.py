@@ -19,7 +19,7 @@ from torchmask._compat.dynamo.bytecode import RETURN
 from torchmask._compat.dynamo.frames import Frame, Site
 from torchmask._compat.dynamo.fx_nodes import example_of
 from torchmask._compat.dynamo.heap import MergeConflict
-from torchmask._compat.dynamo.interpreter import Checkpoint, Interpreter
+from torchmask._compat.dynamo.interpreter import Interpreter, Snapshot
 from torchmask._compat.graphs import symbols
 from torchmask._compat.runtime import fake, modes
 from torchmask._compile.capture.branches.outcomes import Exits, Outcome, SideMerger
@@ -39,14 +39,17 @@ from torchmask._compile.report.causes import quoted
 from torchmask._compile.report.findings import Refusal
 from torchmask._compile.report.wording import USE_WHERE
 
-_AGREE = "Have both sides give values of one type and shape. Store a number as a 0-dim tensor."
+_AGREE = (
+    "Have both sides give and store alike: the same items, of one type, dtype and shape. "
+    "Store a number as a 0-dim tensor."
+)
 _USE_A_BOUND = "Loop a fixed number of times, and put the condition in an `if`."
 
 
 class Start(NamedTuple):
     """The state before an instruction."""
 
-    checkpoint: Checkpoint
+    checkpoint: Snapshot
     exits: Exits | None
     side: Side
     position: int  # on the tape
@@ -373,7 +376,7 @@ class Paths:
     def message_for(self, kind: type | None, texts: list[str]) -> str:
         if self._activation.would_catch(kind):
             raise Refusal(
-                "one side raises an error that the compiled code could catch",
+                "one side raises an error that the traced code could catch",
                 "Test the condition, and do without the exception.",
             )
         name = kind.__name__ if kind else "an error is raised"

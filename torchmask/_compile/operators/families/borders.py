@@ -5,25 +5,25 @@ from typing import Any
 from torchmask._compat.graphs import joint, private_ops, symbols
 from torchmask._compile.ir.marks import ENTER, LEAVE, MARK_SIDE, RESIZE, TIE
 from torchmask._compile.operators.bounds import KEEPS_VALUES
-from torchmask._compile.operators.context import Context, is_dynamic
+from torchmask._compile.operators.context import Context, depends_on_data
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.operators.on_a_side import ALWAYS, Harmless, with_safe
 from torchmask._compile.operators.prices import FUSED
 from torchmask._compile.operators.table import declare, rule
 
 
-@rule(ENTER, bound=KEEPS_VALUES, harmless=ALWAYS, takes_no_slots=True)
+@rule(ENTER, bound=KEEPS_VALUES, harmless=ALWAYS, takes_empty_operands=True)
 @rule(LEAVE, bound=KEEPS_VALUES, harmless=ALWAYS)
 def _cross(cx: Context, x: Padded, side: int) -> Padded:
     return Padded(cx.op(x.data, side), x.layouts)
 
 
-@rule(TIE, harmless=ALWAYS, takes_no_slots=True)
+@rule(TIE, harmless=ALWAYS, takes_empty_operands=True)
 def _tie(cx: Context, x: Padded, others: list[Padded]) -> Padded:
     return Padded(cx.run_on_data(x, others), x.layouts)
 
 
-@rule(RESIZE, bound=KEEPS_VALUES, harmless=ALWAYS, takes_no_slots=True)
+@rule(RESIZE, bound=KEEPS_VALUES, harmless=ALWAYS, takes_empty_operands=True)
 def _resize(cx: Context, x: Padded, sizes: Any, strides: Any, outward: bool) -> Padded:
     """A layout that the side made may hold only if it is taken, so none gets out."""
     if any(symbols.expression(each) == 0 for each in (*x.data.shape, *cx.result.shape)):
@@ -32,7 +32,7 @@ def _resize(cx: Context, x: Padded, sizes: Any, strides: Any, outward: bool) -> 
             cx.claim_equal(length, cx.counts.translate(size))
         return Padded(x.data.new_zeros(shape), layouts)
     for dim, size in enumerate(cx.result.shape):
-        if is_dynamic(size) and (outward or x.lengths[dim] != cx.counts.translate(size)):
+        if depends_on_data(size) and (outward or x.lengths[dim] != cx.counts.translate(size)):
             x = cx.moved(x, dim, cx.new_layout(size, from_outside=outward))  # type: ignore[arg-type]
     return x
 

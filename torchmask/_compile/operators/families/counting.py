@@ -11,11 +11,12 @@ from torchmask._compat.graphs import private_ops, symbols
 from torchmask._compat.graphs.formulas import exact_quotient
 from torchmask._compat.runtime.writes import Dispatched
 from torchmask._compile.ir.checks import check
-from torchmask._compile.operators.context import Context, Result, is_dynamic
+from torchmask._compile.operators.context import Context, Result, depends_on_data
 from torchmask._compile.operators.families.sorting import flattened, sort
 from torchmask._compile.operators.layout import Layout, Padded
 from torchmask._compile.operators.table import HostRead, always, declare, rule, upper_bound
 from torchmask._compile.report.findings import Refusal
+from torchmask._compile.report.wording import MOVE_IT_OUT
 
 aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 @rule(aten.bincount, needs_the_host=always)
 def _bincount(cx: Context, x: Padded, weights: Padded | None = None, minlength: Any = 0) -> Padded:
     length = cx.result.shape[0]
-    if is_dynamic(length):
+    if depends_on_data(length):
         reason = "the size of bincount's result depends on data, and has no upper bound"
         raise Refusal(
             reason,
@@ -115,7 +116,8 @@ def _unique_consecutive(
     dim: Any = None,
 ) -> Result:
     if dim is not None and (x.ndim > 1 or dim < 0):  # torch traces a negative one wrongly
-        cx.refuse("has no rule for whole rows, or for a negative dim")
+        advice = MOVE_IT_OUT if x.ndim > 1 else "Leave dim out."
+        cx.refuse("has no rule for whole rows, or for a negative dim", advice)
     flat = flattened(cx, x)
     packed = cx.compacted(flat, 0)
     firsts, runs, lengths = _runs(cx, packed)
@@ -137,9 +139,10 @@ def _repeat_interleave(cx: Context, repeats: Padded, *, output_size: Any = None)
             ends[-1] == cx.number(size),
             "repeat_interleave(): the repeats do not add up to output_size",
         )
-    elif most is None and is_dynamic(size):
+    elif most is None and depends_on_data(size):
         reason = "the size of repeat_interleave's result depends on data, and has no upper bound"
-        raise Refusal(reason, "Give it output_size=.")
+        advice = "Bound the repeats with clamp(0, most), or give a constant total as output_size=."
+        raise Refusal(reason, advice)
     else:
         bound = None if most is None else cx.counts.evaluate(sympy.sympify(most)) * of_repeats.slots
         cx.bind(size, cx.new_count(ends[-1], bound))

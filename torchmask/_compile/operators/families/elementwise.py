@@ -11,8 +11,8 @@ from torch.fx import Node
 from torchmask._compat.graphs import symbols
 from torchmask._compat.runtime.dispatch import is_random
 from torchmask._compile.operators.bounds import KEEPS_VALUES, Bounding, combined
-from torchmask._compile.operators.context import Context, Result, data_of, is_dynamic
-from torchmask._compile.operators.layout import Padded, at_least_float32, each_with, valid_slots
+from torchmask._compile.operators.context import Context, Result, data_of, depends_on_data
+from torchmask._compile.operators.layout import Padded, at_least_float32, padded_like, valid_slots
 from torchmask._compile.operators.on_a_side import ALWAYS, IF_TORCHS_OWN, Harmless
 from torchmask._compile.operators.prices import FUSED, Work, largest_size
 from torchmask._compile.operators.table import Devices, declare, right_for_any_count
@@ -30,11 +30,11 @@ def refuse_to_draw(cx: Context) -> None:
 def _lined_up(cx: Context, args: Any, options: Any) -> tuple[Any, list[Any], list[Any]]:
     """The operator to call, its bare operands, and the layouts of its result."""
     refuse_to_draw(cx)
-    if any(is_dynamic(each) or isinstance(each, Padded) for each in options.values()):
+    if any(depends_on_data(each) or isinstance(each, Padded) for each in options.values()):
         cx.refuse("has no rule for an option that depends on data")
     operands, layouts = cx.aligned(args)
     operands = data_of(operands)
-    if not any(map(is_dynamic, operands)):
+    if not any(map(depends_on_data, operands)):
         return cx.op, operands, layouts
     operands = [at_least_float32(x) if isinstance(x, Tensor) else cx.number(x) for x in operands]
     return cx.op.overloadpacket, operands, layouts  # which finds the overload for a tensor
@@ -42,7 +42,7 @@ def _lined_up(cx: Context, args: Any, options: Any) -> tuple[Any, list[Any], lis
 
 def pointwise(cx: Context, *args: Any, **options: Any) -> Result:
     op, operands, layouts = _lined_up(cx, args, options)
-    return each_with(layouts, op(*operands, **options))
+    return padded_like(layouts, op(*operands, **options))
 
 
 def _is_whole(result: Tensor) -> bool:
@@ -55,7 +55,7 @@ def _divide(cx: Context, *args: Any, **options: Any) -> Result:
     if valid is not None and _is_whole(cx.result) and not (type(divisor) is int and divisor > 0):
         # Also a divisor that is not padded: it may be 0 where nothing is selected.
         op, operands[-1] = cx.op.overloadpacket, torch.where(valid, divisor, 1)
-    return each_with(layouts, op(*operands, **options))
+    return padded_like(layouts, op(*operands, **options))
 
 
 def _of_sum(search: Bounding, node: Node) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from torchmask._compile.operators.bounds import of_operand
-from torchmask._compile.operators.context import Context, Result, is_dynamic
+from torchmask._compile.operators.context import Context, Result, depends_on_data
 from torchmask._compile.operators.families.elementwise import refuse_to_draw
-from torchmask._compile.operators.layout import Padded, each_with
+from torchmask._compile.operators.layout import Padded, padded_like
 from torchmask._compile.operators.on_a_side import ALWAYS, Harmless
 from torchmask._compile.operators.prices import FUSED
 from torchmask._compile.operators.table import Devices, declare, right_for_any_count, rule
@@ -27,7 +27,7 @@ def _random_like(cx: Context, *args: Any, **options: Any) -> Result:
     operands, layouts = cx.aligned(args)
     # A probability is checked, in padding too.
     safe = [each.filled(0) if isinstance(each, Padded) else each for each in operands]
-    return each_with(layouts, cx.run_on_data(*safe, **options))
+    return padded_like(layouts, cx.run_on_data(*safe, **options))
 
 
 @rule(
@@ -53,7 +53,7 @@ def _random(cx: Context, sizes: Any, **options: Any) -> Padded:
 @rule(aten.full.default, bound=of_operand(1), **_FACTORY)
 def _full(cx: Context, sizes: Any, value: Any, **options: Any) -> Padded:
     shape, layouts = cx.new_shape(cx.result.shape)
-    if is_dynamic(value):
+    if depends_on_data(value):
         return Padded(cx.number(value).expand(shape).clone(), layouts)
     return Padded(torch.full(shape, value, dtype=cx.result.dtype, device=cx.result.device), layouts)
 

@@ -10,7 +10,7 @@ from torchmask._compat.graphs import private_ops
 from torchmask._compat.runtime import fake
 from torchmask._compile.operators.context import Context
 from torchmask._compile.operators.layout import Padded
-from torchmask._compile.operators.on_a_side import ALWAYS
+from torchmask._compile.operators.on_a_side import UNLESS_EMPTY
 from torchmask._compile.operators.table import right_for_any_count, rule
 
 
@@ -22,7 +22,7 @@ def _takes_no_samples() -> bool:
     return False
 
 
-@rule(private_ops.FFT_R2C, private_ops.FFT_C2R, private_ops.FFT_C2C, harmless=ALWAYS)
+@rule(private_ops.FFT_R2C, private_ops.FFT_C2R, private_ops.FFT_C2C, harmless=UNLESS_EMPTY)
 def _fft(cx: Context, x: Padded, dims: list[int], *args: Any) -> Padded:
     if any(x.layouts[dim] for dim in dims):
         cx.refuse("has no rule along a selected dimension")

@@ -22,7 +22,7 @@ from torchmask._compile.operators.families.sources import (
 )
 from torchmask._compile.operators.layout import Layout, Padded, along, extreme_value, valid_slots
 from torchmask._compile.operators.on_a_side import ALWAYS, Harmless, with_safe
-from torchmask._compile.operators.prices import ForEachResult, Stock
+from torchmask._compile.operators.prices import ForEachResult, Spared
 from torchmask._compile.operators.table import Devices, declare, right_for_any_count, rule
 from torchmask._compile.report.findings import Refusal
 
@@ -103,7 +103,7 @@ def _all_slots(cx: Context, x: Padded, indices: Indices) -> list[Any]:
     return [each and _slots(cx, x, dim, each) for dim, each in enumerate(indices)]
 
 
-@rule(aten.index.Tensor, in_stock=Stock.SEARCHES, bound=KEEPS_VALUES, **_READ)
+@rule(aten.index.Tensor, spares=Spared.SEARCHES, bound=KEEPS_VALUES, **_READ)
 @rule(private_ops.UNCHECKED_INDEX, **_READ)
 def _index(cx: Context, x: Padded, indices: Indices) -> Padded:
     if (dim := _dim_of_a_lone_mask(indices)) is not None:
@@ -168,7 +168,7 @@ def _adding_nothing(valid: Tensor, values: Tensor) -> Tensor:
     )
 
 
-@rule(aten.index_put.default, in_stock=Stock.SEARCHES | Stock.WRITES_ALL, **_PUT)
+@rule(aten.index_put.default, spares=Spared.SEARCHES | Spared.WRITES_ALL, **_PUT)
 def _index_put(
     cx: Context, x: Padded, indices: Indices, values: Padded, accumulate: bool = False
 ) -> Padded:

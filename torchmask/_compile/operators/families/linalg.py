@@ -9,7 +9,7 @@ from torchmask._compile.operators.table import HostRead, declare
 aten = torch.ops.aten
 
 _READS_ERRORS = "reads its error codes on the host"
-_CHECKS_ERRORS = _READS_ERRORS, "Call the form that ends in _ex, without check_errors."
+_CHECKS_ERRORS = _READS_ERRORS, "Write it with the forms that end in _ex, without check_errors."
 
 
 def _if_it_checks_errors(call: Dispatched) -> HostRead | None:

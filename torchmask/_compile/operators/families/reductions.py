@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat.graphs import metadata
+from torchmask._compat.graphs import joint, metadata
 from torchmask._compat.runtime import trees
 from torchmask._compile.operators.bounds import KEEPS_VALUES, Bounding, combined
 from torchmask._compile.operators.context import Context, Result
@@ -154,6 +154,9 @@ def _mean(
 def _variance_and_mean(
     cx: Context, x: Padded, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> list[Padded]:
+    if dim is None and (correction or 0) > 1 and joint.tangents_of(cx.node.graph):
+        # With no degrees of freedom left, backward then takes another way.
+        cx.refuse("has no rule for this correction over all elements", "Name the dimensions.")
     dims, wide = x.dims(dim), Padded(at_least_float32(x.data), x.layouts)
     count = _count(cx, x, dims)
     mean = wide.filled(0, dims).sum(dims, keepdim=True) / count

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmask._compat.runtime import fake
-from torchmask._compile.operators.context import Context, is_dynamic
+from torchmask._compile.operators.context import Context, depends_on_data
 from torchmask._compile.operators.families.reductions import reduced
 from torchmask._compile.operators.layout import Padded, along, extreme_value
 from torchmask._compile.operators.on_a_side import ALWAYS, UNLESS_EMPTY
@@ -56,13 +56,13 @@ def _sort_without_new_nans(cx: Context, x: Padded, dim: int) -> list[Padded]:
 def _topk(
     cx: Context, x: Padded, k: Any, dim: int = -1, largest: bool = True, ordered: bool = True
 ) -> list[Padded]:
-    if not (x.layouts[dim] or is_dynamic(k)):
+    if not (x.layouts[dim] or depends_on_data(k)):
         return [Padded(each, x.layouts) for each in x.data.topk(k, dim, largest, ordered)]
     cx.require(
         cx.layout_at(x, dim).length >= cx.counts.translate(k), "k is out of range for a selection"
     )
     results = sort(cx, x, dim, largest)
-    if not is_dynamic(k):
+    if not depends_on_data(k):
         return [each.with_layout(dim, None, each.data.narrow(dim, 0, k)) for each in results]
     first = cx.packed_layout(cx.counts.translate(k), x.data.shape[dim])
     return [each.with_layout(dim, first) for each in results]

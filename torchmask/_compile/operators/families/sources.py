@@ -10,10 +10,10 @@ from torch.fx import Node
 from torchmask._compat.graphs import joint, private_ops, symbols
 from torchmask._compile.ir.options import rows_allowed
 from torchmask._compile.operators import bools
-from torchmask._compile.operators.context import Context, Result, is_dynamic
+from torchmask._compile.operators.context import Context, Result, depends_on_data
 from torchmask._compile.operators.layout import Layout, Padded
 from torchmask._compile.operators.on_a_side import Harmless
-from torchmask._compile.operators.prices import Stock
+from torchmask._compile.operators.prices import Spared
 from torchmask._compile.operators.table import always, declare, rule, upper_bound
 from torchmask._compile.report.wording import OVER_CAPACITY
 from torchmask._library import ops
@@ -97,14 +97,14 @@ def coordinates(cx: Context, mask: Padded, origin: Node) -> list[Padded]:
     return found[::-1]
 
 
-@rule(aten.nonzero.default, in_stock=Stock.SEARCHES, needs_the_host=always)
+@rule(aten.nonzero.default, spares=Spared.SEARCHES, needs_the_host=always)
 def _nonzero(cx: Context, mask: Padded) -> Padded:
     columns = coordinates(cx, mask, cx.argument(0))
     cx.bind(cx.result.shape[0], columns[0].layouts[0].length)
     return Padded(torch.stack([each.data for each in columns], 1), [*columns[0].layouts, None])
 
 
-@rule(aten.masked_select.default, ops.masked_select, in_stock=Stock.SEARCHES, needs_the_host=always)
+@rule(aten.masked_select.default, ops.masked_select, spares=Spared.SEARCHES, needs_the_host=always)
 def _masked_select(cx: Context, x: Padded, mask: Padded) -> Padded:
     (x, mask), layouts = cx.aligned([x, mask])
     data, spread = torch.broadcast_tensors(x.data, mask.data)
@@ -128,7 +128,7 @@ def _spread(cx: Context, mask: Padded, x: Padded, rows: Padded) -> Tensor:
     return (flat if of_rows is layout else flat[of_rows.slots_of(layout.positions)]).view(shape)
 
 
-@rule(aten.masked_scatter, ops.masked_scatter, in_stock=Stock.WRITES_ALL, checks_its_data=True)
+@rule(aten.masked_scatter, ops.masked_scatter, spares=Spared.WRITES_ALL, checks_its_data=True)
 def _masked_scatter(cx: Context, x: Padded, mask: Padded, source: Padded) -> Padded:
     return Padded.whole(torch.where(mask.data, _spread(cx, mask, x, source), x.data))
 
@@ -217,7 +217,7 @@ def require_rows(cx: Context, count: Any, given: Any, mode: str) -> None:
 
 def _reads_data(node: Node) -> bool:
     """Dynamo also passes Python floats in as tensors."""
-    return joint.reads_a_new_number(node) or is_dynamic(node.meta.get("val"))
+    return joint.reads_a_new_number(node) or depends_on_data(node.meta.get("val"))
 
 
 @rule(private_ops.ITEM, needs_the_host=_reads_data, becomes="a number stays on the device")
@@ -231,10 +231,10 @@ def _item(cx: Context, x: Padded) -> None:
     source = cx.argument(0)
     number = source.args[0] if source.target is aten.scalar_tensor.default else None
     number = number.meta.get("val") if isinstance(number, Node) else None
-    if type(number) is type(traced) and x.data.dtype == value.dtype and is_dynamic(number):
+    if type(number) is type(traced) and x.data.dtype == value.dtype and depends_on_data(number):
         cx.bind(traced, cx.counts.translate(number))  # one side's own name for a count
         return
-    if not is_dynamic(traced):
+    if not depends_on_data(traced):
         return  # implicit_checks.py has added the assert
 
     def make() -> Any:
@@ -251,4 +251,5 @@ def _item(cx: Context, x: Padded) -> None:
 
 
 declare(ops._mask_indices, price=1.2, harmless=_UNCHECKED)
-declare(ops._pack_indexed, ops._pack_dynamic_indexed, ops.unpack.batched, harmless=_UNCHECKED)
+declare(ops._pack_indexed, ops._pack_dynamic_indexed, harmless=_UNCHECKED)
+declare(ops.pack.batched, ops.unpack.batched, ops.mask_indices.batched, harmless=_UNCHECKED)

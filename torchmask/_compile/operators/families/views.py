@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmask._compat.graphs import private_ops, symbols
 from torchmask._compile.operators.bounds import KEEPS_VALUES
-from torchmask._compile.operators.context import Context, is_dynamic
+from torchmask._compile.operators.context import Context, depends_on_data
 from torchmask._compile.operators.layout import Layout, Padded, along
 from torchmask._compile.operators.on_a_side import ALWAYS, IF_TORCHS_OWN
 from torchmask._compile.operators.prices import FREE, FUSED
@@ -51,7 +51,7 @@ def _expand(cx: Context, x: Padded, sizes: Any, **options: Any) -> Padded:
 @rule(aten.repeat, devices=Devices.FOLLOWS, **_REARRANGES)
 def _repeat(cx: Context, x: Padded, times: list[Any]) -> Padded:
     of_x = [None] * (len(times) - x.ndim) + x.layouts
-    if not any(map(is_dynamic, times)):
+    if not any(map(depends_on_data, times)):
         layouts = [
             layout and cx.flat_layout([n, layout]) for layout, n in zip(of_x, times, strict=True)
         ]
@@ -101,7 +101,7 @@ def _view(cx: Context, x: Padded, *args: Any) -> Padded:
     layouts: list[Any] = []
     for index, (old, new) in enumerate(runs):
         if not any(x.layouts[dim] for dim in old) and not any(
-            is_dynamic(traced[dim]) for dim in new
+            depends_on_data(traced[dim]) for dim in new
         ):
             shape += [cx.number(traced[dim]) for dim in new]
             layouts += [None] * len(new)
@@ -137,7 +137,7 @@ def _slot_at(cx: Context, x: Padded, dim: int, index: Any) -> Tensor:
 def _select(cx: Context, x: Padded, dim: int, index: Any) -> Padded:
     dim %= x.ndim
     layouts = x.layouts[:dim] + x.layouts[dim + 1 :]
-    if x.layouts[dim] or is_dynamic(index):
+    if x.layouts[dim] or depends_on_data(index):
         return Padded(x.data.index_select(dim, _slot_at(cx, x, dim, index)).squeeze(dim), layouts)
     return Padded(x.data.select(dim, index), layouts)
 
@@ -149,7 +149,7 @@ def _select_scatter(cx: Context, x: Padded, part: Padded, dim: int, index: Any) 
     values = cx.broadcast_to(
         part, [x.layouts[d] for d in rest], [x.data.shape[d] for d in rest]
     ).data
-    if not (x.layouts[dim] or is_dynamic(index)):
+    if not (x.layouts[dim] or depends_on_data(index)):
         return Padded(x.data.select_scatter(values, dim, index), x.layouts)
     here = cx.layout_at(x, dim).iota() == _slot_at(cx, x, dim, index)
     return Padded(torch.where(along(here, dim, x.ndim), values.unsqueeze(dim), x.data), x.layouts)
@@ -210,7 +210,7 @@ def _window(cx: Context, whole: Layout, start: Any, stop: Any, step: Any = 1) ->
 def _slice(
     cx: Context, x: Padded, dim: int = 0, start: Any = None, stop: Any = None, step: Any = 1
 ) -> Padded:
-    if not (x.layouts[dim] or any(map(is_dynamic, (start, stop, step)))):
+    if not (x.layouts[dim] or any(map(depends_on_data, (start, stop, step)))):
         return Padded(aten.slice(x.data, dim, start, stop, step), x.layouts)
     if symbols.expression(cx.result.shape[dim]) == 0 and stop == 0:
         return x.with_layout(dim, None, x.data.narrow(dim, 0, 0))
@@ -227,7 +227,7 @@ def _slice_scatter(
     stop: Any = None,
     step: Any = 1,
 ) -> Padded:
-    if not (x.layouts[dim] or any(map(is_dynamic, (start, stop, step)))):
+    if not (x.layouts[dim] or any(map(depends_on_data, (start, stop, step)))):
         values = cx.broadcast_to(part, x.layouts, part.data.shape).data
         return Padded(x.data.slice_scatter(values, dim, start, stop, step), x.layouts)
     kept = _window(cx, cx.layout_at(x, dim), start, stop, step)
@@ -258,7 +258,7 @@ def _split(cx: Context, x: Padded, sizes: Any, dim: int = 0) -> list[Padded]:
     return parts
 
 
-@rule(aten.cat, price=1.2, harmless=ALWAYS, takes_no_slots=True, devices=Devices.FOLLOWS)
+@rule(aten.cat, price=1.2, harmless=ALWAYS, takes_empty_operands=True, devices=Devices.FOLLOWS)
 def _cat(cx: Context, parts: list[Padded], dim: int = 0) -> Padded:
     parts = [each for each in parts if each.ndim == cx.result.dim()]  # torch skips an empty vector
     dim %= cx.result.dim()
@@ -321,7 +321,7 @@ def _pad(cx: Context, x: Padded, amounts: list[Any], value: Any = 0) -> Padded:
 @rule(aten.unfold.default)
 def _unfold(cx: Context, x: Padded, dim: int, size: Any, step: Any) -> Padded:
     if layout := x.layouts[dim]:
-        if is_dynamic(size) or is_dynamic(step):
+        if depends_on_data(size) or depends_on_data(step):
             cx.refuse("has no rule for a window that depends on data")
         wide, apart = symbols.expression(size), symbols.expression(step)
         cx.require(layout.length >= wide, "unfold(): the window is larger than the selection")

@@ -20,7 +20,7 @@ from torchmask._compile.ir.program import Program
 from torchmask._compile.ir.tags import site_of, tag_with_site
 from torchmask._compile.report.findings import Findings, Note, Verdict, note_at
 from torchmask._compile.rewrite.head.guards import (
-    gate_gradients,
+    gate_row_gradients,
     guard_product,
     inherit,
     shape_of_rows,
@@ -128,7 +128,7 @@ def _replace(plan: Plan, readers: Readers, hoisting: Hoisting, capacity: Capacit
     for user, value, mask in readers.products:
         guard_product(user, value, mask)
     for index, (node, operands) in enumerate(zip(gates, trained, strict=True), len(plan.results)):
-        gate_gradients(node, operands, shape_of_rows(cone, node), head, index)
+        gate_row_gradients(node, operands, shape_of_rows(cone, node), head, index)
     return True
 
 

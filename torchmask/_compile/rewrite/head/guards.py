@@ -52,7 +52,9 @@ def shape_of_rows(cone: Cone, node: Node) -> list[Any]:
     return [*lead, *[1] * (example_of(node).dim() - len(lead))]
 
 
-def gate_gradients(node: Node, operands: list[Node], shape: Any, head: Node, index: int) -> None:
+def gate_row_gradients(
+    node: Node, operands: list[Node], shape: Any, head: Node, index: int
+) -> None:
     """Lets `operands` have a gradient only from the rows that result `index` of `head` marks."""
     like = example_of(node)
     is_read = _call_before(node, _blank(like, shape, torch.bool), operator.getitem, head, index)
