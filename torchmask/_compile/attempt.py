@@ -73,7 +73,7 @@ class Attempt:
                 self.frame.trace_again()  # dynamo would expect the same instructions again
             elif self._options.static and blame.has_failed_on_a_selection(self.steering):
                 # For `explain`. The next trace stops before that call, and could not name it.
-                entry = causes.of_a_missing_count(self.frame.current_stack())
+                entry = causes.of_a_missing_count(self.steering.failed_at)
                 self._decisions.record([Failure(entry)])
             raise
         finally:

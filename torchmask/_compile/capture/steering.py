@@ -54,6 +54,7 @@ class Steering:
         # To find the cause of an error:
         self.last_operands: list[Any] = []
         self.has_last_node_failed = False
+        self.failed_at: list[FrameSummary] = []
         self.first_selection: list[FrameSummary] = []
 
     @contextlib.contextmanager
@@ -105,6 +106,8 @@ class Steering:
             self._observe(node, given, result)
         finally:
             self._is_in_an_operator = outer
+            if self.has_last_node_failed:
+                self.failed_at = self._frame.current_stack()
         return result
 
     def _decide_guard(self, condition: Any) -> symbols.Answer | None:
