@@ -15,6 +15,7 @@
 #include "shim/in_place.cpp"
 #include "shim/memory.cpp"
 #include "shim/ops/blend.cpp"
+#include "shim/ops/cross_entropy.cpp"
 #include "shim/ops/gradient.cpp"
 #include "shim/ops/normalize.cpp"
 #include "shim/ops/reduce.cpp"

@@ -7,6 +7,8 @@
 
 #include "status.h"
 
+#include <math.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -198,6 +200,8 @@ struct tm_backend {
   tm_status (*reduce)(tm_context *context, const tm_reduction *plan);
   tm_status (*rescale)(tm_context *context, const tm_rescaling *plan);
   tm_status (*gradient)(tm_context *context, const tm_gradient_plan *plan);
+  // Fails, or asserts on the device, if a target is no class.
+  tm_status (*cross_entropy)(tm_context *context, const tm_cross_entropy *plan);
   // May be NULL. Whether `rescale` finds the terms of a softmax whose groups are not short rows.
   bool (*finds_terms)(const tm_rescaling *plan, bool by_row);
   // May be NULL. Dimensions are sorted by the strides of out.
@@ -207,6 +211,23 @@ struct tm_backend {
 static inline bool tm_reduces_innermost(const tm_gradient_plan *plan) {
   const tm_operand *out = &plan->reduced.operand[TM_OUT];
   return plan->reduced.numel > 1 && out->stride[0] == out->width;
+}
+
+// A row's loss. With d = z - peak, the gradient of a logit z is exp(d) * of_power, less its class's
+// weight times of_weight, and for the target less of_target too.
+typedef struct {
+  double loss, of_power, of_weight, of_target;
+} tm_row_loss;
+
+// From the target's weight and its d, and the row's sums of exp(d), of weight * d and of weight.
+TM_SHARED tm_row_loss tm_row_loss_of(const tm_cross_entropy *plan, double weight, double d,
+                                     double mass, double weighted, double weights) {
+  const double of_target = weight * (1 - plan->smoothing), log_mass = log(mass);
+  const double of_weight = plan->smoothing / (double)plan->classes;
+  const double smoothed = plan->smoothing != 0 ? of_weight * (weights * log_mass - weighted) : 0;
+  const tm_row_loss terms = {of_target * (log_mass - d) + smoothed,
+                             (of_target + of_weight * weights) / mass, of_weight, of_target};
+  return terms;
 }
 
 TM_SHARED bool tm_count_fits(tm_check check, int64_t count, int64_t offered) {

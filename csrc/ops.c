@@ -337,6 +337,14 @@ tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view 
   return tm_plan_ties(context, out, self, mask, extreme);
 }
 
+tm_status tm_cross_entropy_of_rows(tm_context *context, const tm_cross_entropy *plan) {
+  if (!tm_is_floating(plan->dtype)) {
+    return tm_fail(context, TM_BAD_ARGUMENT, "logits must be floating");
+  }
+  TM_TRY(context->backend->begin(context, false));
+  return plan->rows > 0 ? context->backend->cross_entropy(context, plan) : TM_OK;
+}
+
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
                          tm_reduce_op op) {
   if (tm_reducer_of(op).state != TM_MASK_ALONE) {

@@ -25,6 +25,7 @@ TORCH_LIBRARY(torchmask, library) {
   define_normalize(define);
   define_reductions(define);
   define_statistics(define);
+  define_cross_entropy(define);
   library.def("_kernel_set() -> str", kernel_set);
   library.def("_warn(str message) -> ()");
 }

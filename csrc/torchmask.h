@@ -216,6 +216,23 @@ tm_status tm_masked_gradient(tm_context *context, const tm_view *out, const tm_v
 // which the others broadcast. For the CPU alone: on a GPU, torch's own comparisons are as fast.
 tm_status tm_masked_ties(tm_context *context, const tm_view *out, const tm_view *self,
                          const tm_view *mask, const tm_view *extreme);
+
+// Rows of logits, and a target for each. Every array is contiguous. `losses`, `shares` and
+// `weights` are float64 if the logits are, and otherwise float32.
+typedef struct {
+  char *logits, *losses;
+  const char *targets; // int64
+  const char *shares;  // of each row's loss in what is differentiated; NULL for no gradient
+  const char *weights; // of the classes; may be NULL
+  int64_t rows, classes;
+  tm_dtype dtype; // of the logits. The CPU takes no half type.
+  // A logit x counts as softcap * tanh(x * scale / softcap), or as x * scale for a softcap of 0.
+  double smoothing, scale, softcap;
+} tm_cross_entropy;
+
+// Stores the loss of each row. The logits are overwritten: by their gradient, given `shares`.
+tm_status tm_cross_entropy_of_rows(tm_context *context, const tm_cross_entropy *plan);
+
 tm_status tm_bool_reduce(tm_context *context, void *out, const tm_view *self, uint64_t dims,
                          tm_reduce_op op);
 

@@ -91,6 +91,7 @@ const tm_backend *tm_cpu_backend(void) {
       .reduce = tm_cpu_reduce,
       .rescale = tm_cpu_rescale,
       .gradient = tm_cpu_gradient,
+      .cross_entropy = tm_cpu_cross_entropy,
       .finds_terms = tm_cpu_finds_terms,
       .ties = tm_cpu_ties,
   };

@@ -384,6 +384,7 @@ typedef struct {
   void (*share_columns)(char *peaks, const char *masses, int64_t tiles, int64_t pitch, int64_t n,
                         const tm_f64 *weights);
   void (*scale_columns)(const tm_tile *tile, const char *factors);
+  void (*cross_entropy_row)(const tm_cross_entropy *plan, int64_t row);
 } tm_rescale_kernels;
 
 enum { TM_GROUP_LANES = 512 }; // groups that lie side by side in one call

@@ -125,6 +125,28 @@ template <tm_fold Fold, class Term> TM_DEVICE Term folded(Term a, Term b) {
   }
 }
 
+// For a whole block. Folds the values of each `team` neighbouring threads, in one fixed order.
+template <tm_fold Fold, class Term> TM_DEVICE Term fold_team(Term own, int team) {
+  __shared__ Term by_warp[WARPS];
+#pragma unroll 1
+  for (int distance = 1; distance < team && distance < WARP; distance *= 2) {
+    own = folded<Fold>(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
+  }
+  if (team <= WARP) {
+    return own;
+  }
+  if (thread_in_warp() == 0) {
+    by_warp[warp_in_block()] = own;
+  }
+  __syncthreads();
+  const int first = thread_in_block() / team * (team / WARP);
+  own = by_warp[first];
+  for (int warp = 1; warp < team / WARP; warp++) {
+    own = folded<Fold>(own, by_warp[first + warp]);
+  }
+  return own;
+}
+
 // The fields that a state uses and, last, the number kept: what threads and blocks exchange.
 template <class Reducer> struct alignas(Reducer::FIELDS % 2 ? VEC_BYTES : 8) Partial {
   tm_wide word[Reducer::FIELDS + 1];

@@ -74,28 +74,6 @@ TM_DEVICE void store_results(const Job &job, uint64_t first, int count, const Ve
   }
 }
 
-// For a whole block. Folds the values of each `team` neighbouring threads, in one fixed order.
-template <tm_fold Fold, class Term> TM_DEVICE Term fold_team(Term own, int team) {
-  __shared__ Term by_warp[WARPS];
-#pragma unroll 1
-  for (int distance = 1; distance < team && distance < WARP; distance *= 2) {
-    own = folded<Fold>(own, __shfl_xor_sync(WHOLE_WARP, own, distance));
-  }
-  if (team <= WARP) {
-    return own;
-  }
-  if (thread_in_warp() == 0) {
-    by_warp[warp_in_block()] = own;
-  }
-  __syncthreads();
-  const int first = thread_in_block() / team * (team / WARP);
-  own = by_warp[first];
-  for (int warp = 1; warp < team / WARP; warp++) {
-    own = folded<Fold>(own, by_warp[first + warp]);
-  }
-  return own;
-}
-
 template <class Elements, class Walk>
 TM_KERNEL softmax_rows(const __grid_constant__ RowArgs<Walk> args) {
   using Term = typename Elements::Term;

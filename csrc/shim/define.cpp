@@ -155,6 +155,13 @@ Defined Definer::in_place_too(Operator op, const std::string &out_of_place) cons
   return plain; // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): std::function frees it
 }
 
+void Definer::without_autograd(const Operator &op) const {
+  library_.def(schema_of(op).c_str(), {at::Tag::pt2_compliant_tag});
+  for (const DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta}) {
+    library_.impl(op.name.c_str(), key, running(op.kernel));
+  }
+}
+
 void Definer::composite(const Operator &op, std::function<void(Stack *)> body) const {
   library_.def(schema_of(op).c_str(), {at::Tag::pt2_compliant_tag});
   library_.impl(op.name.c_str(), DispatchKey::CompositeImplicitAutograd,

@@ -42,6 +42,8 @@ public:
   Defined dynamic(const Operator &op) const { return define(op, true, {}); }
   // With a form that writes to its first argument, and lacks the arguments in `out_of_place`.
   Defined in_place_too(Operator op, const std::string &out_of_place = "") const;
+  // For use inside another operator, where nothing is recorded.
+  void without_autograd(const Operator &op) const;
   // An operator that only calls others.
   void composite(const Operator &op, std::function<void(Stack *)> body) const;
 

@@ -59,6 +59,7 @@ void check_lopsided_masks(void);
 void check_short_rows(void);
 void check_pooling(void);
 void check_ties(const scenario *given);
+void check_cross_entropy(void);
 void check_ingest(void);
 void check_long_sums(void);
 void check_errors(void);

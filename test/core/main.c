@@ -33,6 +33,7 @@ static const suite SUITES[] = {
     {"bool_reduce", check_bool_reduce, NULL},
     {"statistics", check_statistics, NULL},
     {"gradients", check_gradients, NULL},
+    {"cross_entropy", NULL, check_cross_entropy},
     {"samples", check_samples, NULL},
     {"errors", NULL, check_errors},
     {"overlap", NULL, check_overlap},

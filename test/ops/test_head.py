@@ -38,8 +38,7 @@ def with_gradients(function, **options):
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_CHUNK_LOGITS", 44)
-    monkeypatch.setattr(chunks, "_LEAST_CHUNK_ROWS", 1)
+    monkeypatch.setattr(chunks, "CHUNKS", dict.fromkeys(chunks.CHUNKS, (44, 1)))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -96,7 +95,7 @@ def test_the_loss_has_the_dtype_asked_for():
 
 @pytest.mark.parametrize("softcap", [None, 30.0])
 def test_no_copy_of_the_weights_gradient_is_held(monkeypatch, softcap):
-    monkeypatch.setattr(chunks, "_CHUNK_LOGITS", 20_000)
+    monkeypatch.setattr(chunks, "CHUNKS", dict.fromkeys(chunks.CHUNKS, (20_000, 1)))
     x, matrix = (
         torch.randn(100, 200, requires_grad=True),
         torch.randn(1000, 200, requires_grad=True),
@@ -159,7 +158,7 @@ def test_it_compiles_once_as_one_graph(size, reduction):
 
 
 def test_it_holds_only_a_chunk_of_logits(monkeypatch):
-    monkeypatch.setattr(chunks, "_CHUNK_LOGITS", 50_000)
+    monkeypatch.setattr(chunks, "CHUNKS", dict.fromkeys(chunks.CHUNKS, (50_000, 1)))
     x, weight = torch.randn(2000, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         tm.linear_cross_entropy(x, weight, torch.randint(500, (2000,))).backward()

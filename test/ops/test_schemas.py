@@ -23,7 +23,9 @@ SCHEMAS = {
     for schema in torch._C._jit_get_all_schemas()
     if schema.name.startswith("torchmask::")
 }
-OPERATORS = sorted(set(SCHEMAS) - {"_kernel_set.default", "_warn.default"})
+# The last runs only inside another operator.
+NOT_IN_GRAPHS = {"_kernel_set.default", "_warn.default", "_cross_entropy_of_rows_.default"}
+OPERATORS = sorted(set(SCHEMAS) - NOT_IN_GRAPHS)
 
 
 def overload(name):

@@ -5,13 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = 1 << 23
-_LEAST_CHUNK_ROWS = 128  # fewer would not pay for reading the weight again
+# The logits of a chunk, and the rows that pay for reading the weight again. A GPU's products are
+# so much faster than its memory that it needs far more; those figures are estimates.
+CHUNKS = {"cpu": (1 << 23, 128), "cuda": (1 << 26, 2048)}
 
 
-def chunks_of(rows: int, width: int) -> list[slice]:
+def is_captured(tensor: Tensor) -> bool:
+    """Whether the host cannot read it now."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def size_for_a_capture(keep: Tensor, size: int | None) -> int | None:
+    return keep.numel() if size is None and is_captured(keep) else size
+
+
+def chunks_of(rows: int, width: int, device: torch.device) -> list[slice]:
     """All of about one length. `width` is how many numbers are held for each row."""
-    most = max(_CHUNK_LOGITS // max(width, 1), _LEAST_CHUNK_ROWS)
+    logits, least_rows = CHUNKS[device.type]
+    most = max(logits // max(width, 1), least_rows)
     count = -(-rows // most)
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 

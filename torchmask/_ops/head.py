@@ -22,6 +22,7 @@ from torchmask._ops.chunks import (
     define_sized_and_counted,
     may_differentiate_early,
     scale_for,
+    size_for_a_capture,
 )
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
@@ -39,33 +40,13 @@ class LossOptions(NamedTuple):
 
 
 def _check_targets(targets: Tensor, classes: int) -> None:
-    """On CUDA, gather asserts this."""
+    """On CUDA, the kernel asserts this."""
     if targets.is_cpu and len(targets):
         for extreme in map(int, targets.aminmax()):
             if not 0 <= extreme < classes:
                 raise IndexError(
                     f"linear_cross_entropy: target {extreme} is out of bounds for {classes} classes"
                 )
-
-
-def _shares_of_classes(
-    scores: Tensor, targets: Tensor, smoothing: float, class_weights: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """What a row's loss counts of its target's score, and of each class's."""
-    weights = scores.new_ones(scores.shape[1]) if class_weights is None else class_weights
-    weights = weights.to(scores.dtype)
-    return weights.gather(0, targets[:, 0]) * (1 - smoothing), weights * (smoothing / len(weights))
-
-
-def _scores(logits: Tensor, options: LossOptions) -> tuple[Tensor, Tensor | None]:
-    """The log-probabilities, and the tanh of a soft cap. One takes the place of `logits`."""
-    capped = None
-    if options.softcap is not None:
-        capped = logits.mul_(options.scale / options.softcap).tanh_()
-        logits = capped * options.softcap
-    elif options.scale != 1:
-        logits.mul_(options.scale)
-    return torch.log_softmax(logits, 1, out=logits), capped
 
 
 def _head(
@@ -84,37 +65,28 @@ def _head(
     options, size = options_in(rest)
     wide = torch.promote_types(input.dtype, torch.float32)
     kept = target != ignore_index
+    size = size_for_a_capture(kept, size)
     shares = input.new_ones((), dtype=wide) if grad is None else grad.to(wide)
     (rows, targets, shares), _ = pack((input, target, shares.expand(target.shape)), kept, size)
     _check_targets(targets, len(weight))
     losses = torch.empty_like(shares)
     of_weight = weight.new_empty(weight.shape if wanted[1] else 0, dtype=wide)
     of_bias = weight.new_zeros(len(weight) if wanted[2] else 0, dtype=wide)
-    is_weighed = grad is not None or size is not None or options.class_weights is not None
-    has_factors_of_one = not is_weighed and options.scale == 1
-    copies = 1 + (options.softcap is not None)
+    class_weights = (
+        None if options.class_weights is None else options.class_weights.to(wide).contiguous()
+    )
+    settings = class_weights, smoothing, options.scale, options.softcap or 0
     with torch.autocast(input.device.type, enabled=False):
-        for part in chunks_of(len(rows), len(weight) * copies):
-            chunk, labels = rows[part], targets[part, None]
-            scores, capped = _scores(functional.linear(chunk, weight, bias).to(wide), options)
-            own, each = _shares_of_classes(scores, labels, smoothing, options.class_weights)
-            losses[part] = -scores.gather(1, labels)[:, 0] * own
-            if smoothing:
-                losses[part] -= scores @ each
-            if any(wanted):
-                factor = shares[part] * options.scale  # a spare row has a share of 0
-                scores.exp_()
-                if not has_factors_of_one:
-                    scores.mul_(((own + each.sum()) * factor)[:, None])
-                scores.scatter_add_(1, labels, (-own * factor)[:, None])
-                if smoothing:
-                    scores.addcmul_(factor[:, None], each, value=-1)
-                if capped is not None:
-                    torch.ops.aten.tanh_backward.grad_input(scores, capped, grad_input=scores)
-                add_layer_gradients(scores, chunk, of_weight, of_bias, part.start == 0)
-                if wanted[0]:
-                    torch.mm(scores.to(input.dtype), weight, out=chunk)
-            del scores, capped  # before the next chunk's are made
+        for part in chunks_of(len(rows), len(weight), rows.device):
+            chunk = rows[part]
+            logits = functional.linear(chunk, weight, bias)
+            logits = logits.to(wide) if logits.is_cpu else logits
+            given = targets[part], shares[part] if any(wanted) else None  # a spare row's share is 0
+            losses[part] = ops._cross_entropy_of_rows_(logits, *given, *settings)
+            add_layer_gradients(logits, chunk, of_weight, of_bias, part.start == 0)
+            if wanted[0]:
+                torch.mm(logits.to(input.dtype), weight, out=chunk)
+            del logits  # before the next chunk's are made
     losses = spread_rows(losses, kept)
     return (
         losses.sum() if sums else losses,

@@ -22,6 +22,7 @@ from torchmask._ops.chunks import (
     define_sized_and_counted,
     may_differentiate_early,
     scale_for,
+    size_for_a_capture,
 )
 from torchmask._ops.select import pack
 from torchmask._ops.sequences import spread_rows
@@ -93,7 +94,8 @@ class _Run:
         chunk = input[self.positions[part]]
         logits = functional.linear(chunk, weight, bias if bias.numel() else None)
         step = len(logits)
-        if logits.is_cpu:  # this bounds the program's temporaries; a GPU wants few, large launches
+        # This bounds the program's temporaries. A GPU wants few launches, and a product many rows.
+        if logits.is_cpu and all(each.name != "linear" for each in self.program.steps):
             step = max(_BLOCK_LOGITS * torch.get_num_threads() // len(weight), 1)
         for first in range(0, len(logits), step):
             block = logits[first : first + step]
@@ -153,9 +155,10 @@ def _linear_rows(
     those that all rows share. `grads` has one for each result that needs a gradient.
     """
     with torch.no_grad(), torch.autocast(keep.device.type, enabled=False):
+        size = size_for_a_capture(keep, size)
         run = _Run(tensors, keep, grads, by_row, program, wanted, size)
         # Twice the usual chunk, since the program's passes leave the products less time to spare.
-        for part in chunks_of(len(run.positions), len(tensors[1]) // 2):
+        for part in chunks_of(len(run.positions), len(tensors[1]) // 2, keep.device):
             run.do_chunk(part)
         gradients = run.gradients
         for index, each in enumerate(gradients):

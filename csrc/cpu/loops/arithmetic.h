@@ -83,8 +83,8 @@
   }
 
 #define RESCALE_IN(type)                                                                           \
-  {type##_rescale,       type##_rescale_lanes, type##_softmax_row,  type##_softmax_rows,           \
-   type##_raise_columns, type##_share_columns, type##_scale_columns}
+  {type##_rescale,       type##_rescale_lanes, type##_softmax_row,   type##_softmax_rows,          \
+   type##_raise_columns, type##_share_columns, type##_scale_columns, type##_cross_entropy_row}
 #define RESCALE_KERNELS {RESCALE_IN(float), RESCALE_IN(double)}
 
 #define GRADIENT_IN(type)                                                                          \

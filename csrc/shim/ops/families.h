@@ -16,6 +16,7 @@ void define_blends(const Definer &define);
 void define_normalize(const Definer &define);
 void define_reductions(const Definer &define);
 void define_statistics(const Definer &define);
+void define_cross_entropy(const Definer &define);
 
 // `values` where `mask` is set, or clear, and zero elsewhere.
 Tensor keep_set(const Tensor &values, const Mask &mask);

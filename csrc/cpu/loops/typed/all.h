@@ -11,6 +11,7 @@
 #include "reals.h"
 
 #include "columns.h"
+#include "cross_entropy.h"
 #include "gradient.h"
 #include "rescale.h"
 

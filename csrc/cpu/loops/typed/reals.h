@@ -26,10 +26,18 @@ TM_INLINE double TYPED(total)(Vector sums) {
   return TYPED(fold_vector)(TM_FOLD_ADD, sums);
 }
 
-// exp(d) where kept, for a d of at most 0, and 0 elsewhere. It is 2^k exp(r), with r so small that
-// a short series is exact. Adding ROUNDER leaves the exponent of 2^k in the low bits. ln 2 is split
-// so that k times its HIGH part is exact.
-TM_INLINE Vector TYPED(exp)(Vector d, Choice kept) {
+TM_INLINE Number TYPED(highest_lane)(Vector x) {
+#pragma GCC unroll 4
+  for (int half = WHOLE / 2; half > 0; half /= 2) {
+    x = TYPED(higher)(x, TYPED(swapped)(x, half));
+  }
+  return x[0];
+}
+
+// exp(d), or that less 1, for a d of at most 0 that does not underflow. It is 2^k exp(r), with r so
+// small that a short series is exact. Adding ROUNDER leaves the exponent of 2^k in the low bits.
+// ln 2 is split so that k times its HIGH part is exact.
+TM_INLINE Vector TYPED(exponential)(Vector d, bool less_one) {
   static const double INVERSE_FACTORIALS[] = {1,
                                               1,
                                               1. / 2,
@@ -46,11 +54,11 @@ TM_INLINE Vector TYPED(exp)(Vector d, Choice kept) {
                                               1. / 6227020800};
 #if MANTISSA == 23
   typedef float_words Words;
-  enum { DEGREE = 7, LOWEST = -87 };
+  enum { DEGREE = 7 };
   const Number ROUNDER = 0x1.8p23F + 127, HIGH = 0x1.63p-1F, LOW = -2.1219444005469057e-4F;
 #else
   typedef wrapping Words;
-  enum { DEGREE = 13, LOWEST = -708 };
+  enum { DEGREE = 13 };
   const Number ROUNDER = 0x1.8p52 + 1023, HIGH = 0x1.62e42feep-1, LOW = 1.9082149292705877e-10;
 #endif
   const Vector rounded =
@@ -67,6 +75,12 @@ TM_INLINE Vector TYPED(exp)(Vector d, Choice kept) {
     series = power == DEGREE ? pair : (Vector)TYPED(multiply_add)(series, square, pair);
   }
   const Vector scale = (Vector)((Words)rounded << MANTISSA);
-  const Vector result = TYPED(multiply_add)(TYPED(multiply_add)(series, square, r), scale, scale);
-  return TYPED(only)(kept & TYPED(reaches)(d, TYPED(all)(LOWEST)), result);
+  return TYPED(multiply_add)(TYPED(multiply_add)(series, square, r), scale,
+                             less_one ? (Vector)(scale - 1) : scale);
+}
+
+// exp(d) where kept, for a d of at most 0, and 0 elsewhere.
+TM_INLINE Vector TYPED(exp)(Vector d, Choice kept) {
+  const Choice is_normal = TYPED(reaches)(d, TYPED(all)(MANTISSA == 23 ? -87 : -708));
+  return TYPED(only)(kept & is_normal, TYPED(exponential)(d, false));
 }

@@ -71,12 +71,7 @@ TM_INLINE Number TYPED(peak)(tm_rescaled run) {
     peaks[0] = peaks[1]; // two chains, in turn
     peaks[1] = raised;
   });
-  Vector peak = TYPED(higher)(peaks[0], peaks[1]);
-#pragma GCC unroll 4
-  for (int half = WHOLE / 2; half > 0; half /= 2) {
-    peak = TYPED(higher)(peak, TYPED(swapped)(peak, half));
-  }
-  return peak[0];
+  return TYPED(highest_lane)(TYPED(higher)(peaks[0], peaks[1]));
 }
 
 // The sum of exp(x - peak). This takes long enough to fetch the next row on the way.
