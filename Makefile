@@ -38,7 +38,7 @@ test-versions: build $(VENV)/test.installed
 
 # Each part of the sweep is a target of its own, so `make -j2 sweep` uses two cores.
 SWEEPS := sweep-rules sweep-op-db sweep-modules sweep-inductor sweep-onnx sweep-programs \
-	sweep-branches sweep-states sweep-heads sweep-tests
+	sweep-branches sweep-states sweep-heads sweep-layers sweep-tests
 .PHONY: $(SWEEPS)
 sweep: $(SWEEPS)
 $(SWEEPS): build $(VENV)/test.installed
@@ -69,6 +69,10 @@ sweep-states:
 
 sweep-heads:
 	$(PY) test/helpers/head_programs.py --count 2000 $(SWEEP_ARGS)
+
+sweep-layers:
+	$(PY) test/helpers/layer_programs.py --count 2000 $(SWEEP_ARGS)
+	$(PY) test/helpers/transformer_cases.py
 
 sweep-tests:
 	TORCHMASK_TEST_IN_FULL=1 $(PY) -m tools.phases test-cpu test-cuda

@@ -5,7 +5,7 @@ import sys
 from torchmask import _rules  # noqa: F401  (it registers them)
 from torchmask._accelerate import accelerate
 from torchmask._compat.faults import FallbackWarning
-from torchmask._compile import Report, compile, explain
+from torchmask._compile import Report, compile, compile_module, explain
 from torchmask._export import export
 from torchmask._library import kernel_set
 from torchmask._normalize import Normalize, normalize, normalize_
@@ -66,6 +66,7 @@ __all__ = [
     "bool_not",
     "bool_sum",
     "compile",
+    "compile_module",
     "explain",
     "export",
     "kernel_set",

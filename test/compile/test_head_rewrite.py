@@ -85,6 +85,9 @@ SKIPS |= {
     "where": lambda z, y: torch.where(y >= 0, chosen(z, y) + entropy(z), 1.0),
     "where, the other side": lambda z, y: torch.where(y < 0, 2.0, chosen(z, y)),
     "masked_fill": lambda z, y: chosen(z, y).exp().log().masked_fill(y < 0, 0)[:, 1:],
+    "a product": lambda z, y: (chosen(z, y) * (y >= 0)).sum(),
+    "a negative cap": lambda z, y: flat(torch.tanh(z * 2) / -0.5, y),
+    "a reciprocal": lambda z, y: flat(2 / (z.tanh() + 3), y),
     "a selection after": lambda z, y: chosen(z, y)[y >= 0].sum(),
     "a selection before": lambda z, y: cross_entropy(z[y >= 0], y[y >= 0], reduction="sum"),
     "a selection, gathered": selected,
@@ -106,7 +109,6 @@ STAYS = {
     "predictions": (lambda z, y: (flat(z, y), z.argmax(-1)), "leave the compiled graph"),
     "another class": (lambda z, y: (flat(z, y), (z.argmax(-1) + 1 == y).sum()), "`sum`"),
     "a mask from the logits": (lambda z, y: flat(z, y) + chosen(z, y)[z[..., 0] > 0].sum(), "`"),
-    "a product": (lambda z, y: (chosen(z, y) * (y >= 0)).sum(), "head_capacity="),
     "labels that are written": (relabelled, "cannot be had before"),
     "a view that sees a write": (lambda z, y: flat((z[:, 1:], z.mul_(2))[0], y[:, 1:]), None),
     "regrouped": (
@@ -248,8 +250,8 @@ def policy(x, weight, bias, labels):
     return (loss * mask * advantages).sum() / mask.sum().clamp(min=1)
 
 
-def test_a_product_with_a_mask_skips_rows_given_a_head_capacity():
-    given, options = arguments(), {"backend": "aot_eager", "head_capacity": 100}
+def test_two_heads_under_a_product_with_a_mask():
+    given, options = arguments(), {"backend": "aot_eager"}
     assert skips_rows(policy, given, 1e-3, **options)
     assert largest_operand(torchmask.compile(policy, **options), given) < 280 * CLASSES // 2
 
@@ -269,8 +271,7 @@ def test_a_fault_in_the_rewrite_costs_only_the_gain(monkeypatch):
 
 
 def test_logits_are_bounded_by_the_chunk(monkeypatch):
-    monkeypatch.setattr("torchmask._ops.chunks._CHUNK_LOGITS", 1)
-    monkeypatch.setattr("torchmask._ops.chunks._LEAST_CHUNK_ROWS", 70)
+    monkeypatch.setattr("torchmask._ops.chunks.CHUNKS", {"cpu": (1, 70)})
     for name in ("accuracy", "where", "z-loss"):
         function, given = with_head(SKIPS[name]), arguments(share=1)
         assert skips_rows(function, given, backend="aot_eager")
@@ -403,7 +404,8 @@ def test_a_write_between_the_layer_and_the_loss():
         hidden.zero_()
         return flat(logits, labels) + x.mean() + weight.mean()
 
-    assert skips_rows(function, arguments(), backend="aot_eager")  # where the layer ran
+    assert not skips_rows(function, arguments(), backend="aot_eager")
+    assert "written afterwards" in torchmask.explain(function)(*arguments()).hints[0].reason
 
 
 @pytest.mark.parametrize(
@@ -414,7 +416,20 @@ def test_double_backward_and_static_graphs_are_kept(options):
 
 
 @pytest.mark.cuda
-def test_on_cuda_nothing_changes_without_a_capacity():
+@pytest.mark.parametrize("name", ["soft cap", "z-loss"])
+def test_a_head_that_counts_computes_all_rows_while_it_is_captured(name, monkeypatch):
+    monkeypatch.setattr("torchmask._compile.rewrite.head.LEAST_WORK", {"cuda": 0})
+    function, given = with_head(SKIPS[name]), arguments(5, 0.5, "cuda")
+    assert skips_rows(function, given, backend="aot_eager")
+    compiled = torchmask.compile(function, backend="aot_eager")
+    graph, results = capture(lambda: step(compiled, given))
+    given[-1].copy_(arguments(5, 0.9)[-1])
+    graph.replay()
+    assert_close(results, step(function, given), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.cuda
+def test_on_cuda_a_small_head_is_not_worth_a_sync():
     assert not skips_rows(with_head(flat), arguments(device="cuda"), backend="aot_eager")
 
 

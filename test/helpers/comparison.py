@@ -129,7 +129,9 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
     fixed, record = [], Decisions.record
 
     def note(decisions, findings):
-        fixed.extend(x for x in findings if getattr(x, "verdict", None) is Verdict.FIXED)
+        fixed.extend(
+            x for x in findings if getattr(x, "verdict", None) in (Verdict.FIXED, Verdict.SKIPS)
+        )
         record(decisions, findings)
 
     with poisoned_padding(reached), mock.patch.object(Decisions, "record", note):

@@ -100,10 +100,9 @@ def check(seed, backend="aot_eager"):
     torch.compiler.reset()
     verify = torchmask.verify(programs.function_of(source), **options)
     with (
-        mock.patch("torchmask._compile.rewrite.head._LEAST_WORK", 0),
-        mock.patch("torchmask._ops.chunks._LEAST_CHUNK_ROWS", 4),
+        mock.patch.dict("torchmask._compile.rewrite.head.LEAST_WORK", cpu=0),
+        mock.patch.dict("torchmask._ops.chunks.CHUNKS", cpu=(0, 4)),
         mock.patch("torchmask._ops.linear_rows._BLOCK_LOGITS", 3 * CLASSES),
-        mock.patch("torchmask._ops.chunks._CHUNK_LOGITS", 0),
         mock.patch.object(head, "_replace", wraps=head._replace) as replace,
     ):
         for n, share in enumerate([0.4, 0, 1, 0.6]):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from catalogue import CASES, HEADS, inputs
 from torch import nn
+from transformer_cases import multiplications
 
 import torchmask as tm
 
@@ -27,6 +28,7 @@ def join_and_run(rank, store):
         "gloo", f"file://{store}", timedelta(seconds=120), world_size=RANKS, rank=rank
     )
     check_data_parallel(rank)
+    check_skipped_rows(rank)
     check_sharding()
     check_every_operator()
     check_shards_stay_where_they_are()
@@ -49,6 +51,25 @@ def check_data_parallel(rank):
         parallel(x[rank], masks[rank]).backward()
         (nn.Linear.forward(reference, x[masks]).square().sum() / RANKS).backward()
         torch.testing.assert_close(model.weight.grad, reference.weight.grad)
+
+
+class Pooling(nn.Sequential):
+    def forward(self, x, mask):
+        return (super().forward(x) * mask[..., None]).square().sum() / 512
+
+
+def check_skipped_rows(rank):
+    """Each layer has a bucket of its own, at which DDP would cut the graph."""
+    model = Pooling(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 512), nn.Linear(512, 512))
+    reference = copy.deepcopy(model)
+    tm.compile_module(model, backend="aot_eager")
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    x, masks = torch.randn(RANKS, 4, 64, 512), torch.rand(RANKS, 4, 64) < 0.25
+    parallel(x[rank], masks[rank]).backward()
+    (reference(x, masks) / RANKS).backward()
+    torch.testing.assert_close(model[0].weight.grad, reference[0].weight.grad)
+    work = multiplications(lambda: parallel(x[rank], masks[rank]).backward())
+    assert work < 0.4 * multiplications(lambda: reference(x[rank], masks[rank]).backward())
 
 
 def check_sharding():

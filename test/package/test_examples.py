@@ -142,20 +142,47 @@ def test_an_example_runs(example, capsys, name, line):
     assert line in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_finetune_on_a_model_in_a_folder(example, capsys, tmp_path):
+@pytest.fixture
+def tiny_gpt2(tmp_path):
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
-    letters = {chr(code): code for code in range(128)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    sizes = {"vocab_size": 600, "n_embd": 32, "n_layer": 1, "n_head": 2}
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(x): x for x in range(128)}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="\0")
+    tokenizer.save_pretrained(tmp_path)
+    sizes = {"vocab_size": 600, "n_embd": 96, "n_layer": 1, "n_head": 2}
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = transformers.GPT2Config(**sizes, **no_dropout)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def operators_of(run):
     with torch.profiler.profile() as profile:
-        example("finetune").main([str(tmp_path), "--steps", "3"])
-    assert "torchmask::_linear_rows" in {each.name for each in profile.events()}
-    steps = [line.split() for line in capsys.readouterr().out.splitlines()[2:5]]
-    ours, stock = ([float(each[column]) for each in steps] for column in (1, 4))
-    assert ours == pytest.approx(stock, abs=2e-4) and ours[-1] < ours[0]
+        run()
+    return {each.name for each in profile.events()}
+
+
+@pytest.mark.slow
+def test_finetune_on_a_model_in_a_folder(example, capsys, tiny_gpt2):
+    def losses():
+        return [float(x) for x in re.findall(r"'loss': '?([\d.]+)", capsys.readouterr().out)]
+
+    pytest.importorskip("accelerate")
+    main, arguments = example("finetune").main, [tiny_gpt2, "--steps", "3"]
+    used, ours = operators_of(lambda: main(arguments)), losses()
+    assert {"torchmask::_linear_cross_entropy", "torchmask_layers::counted_rows"} <= used
+    main([*arguments, "--stock"])
+    assert ours == pytest.approx(losses(), abs=2e-3) and ours[-1] < ours[0]
+
+
+@pytest.mark.slow
+def test_embed_with_a_model_in_a_folder(example, capsys, tiny_gpt2, monkeypatch):
+    main, ours = example("embed").main, torchmask.compile
+    monkeypatch.setattr(torchmask, "compile", lambda function: ours(function, backend="aot_eager"))
+    assert "torchmask_layers::counted_rows" in operators_of(lambda: main([tiny_gpt2]))
+    found = capsys.readouterr().out
+    monkeypatch.setattr(torchmask, "compile", lambda function: function)
+    main([tiny_gpt2])
+    assert found == capsys.readouterr().out
 
 
 def test_the_demo(example, capsys, tmp_path):

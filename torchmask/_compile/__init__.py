@@ -5,19 +5,21 @@ inductor, which is slow, so they are loaded when the first backend is made.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
-from torchmask._compat.dynamo import call_hooks
+from torchmask._compat.dynamo import backends, call_hooks
 from torchmask._compat.features import Feature, disable_if_torch_changed
 from torchmask._compile.dynamo_backend import Backend, backend_for
+from torchmask._compile.outputs import field_names, returning
 from torchmask._compile.report.decisions import Decisions
 from torchmask._compile.report.findings import Entry, Failure
 from torchmask._compile.report.summary import Report
 from torchmask._compile.report.wording import MISFIT
-from torchmask._ops import linear_rows  # noqa: F401  (a cached graph may call its operator)
+from torchmask._ops import attention, linear_rows, read_rows  # noqa: F401  (for cached graphs)
 
 _named_backend = functools.cache(Backend)
 
@@ -35,22 +37,34 @@ def compile(
     static: bool = False,
     capacity: int | float | None = None,
     head_capacity: int | float | None = None,
+    token_capacity: int | float | None = None,
+    outputs: Iterable[str] | None = None,
     **options: Any,
 ) -> Any:
-    """`torch.compile`, with fixed shapes for `x[mask]` and whatever is computed from it.
+    """`torch.compile`, with fixed shapes for `x[mask]` and whatever is computed from it, and with
+    no work for the tokens that nothing reads.
 
     By default that is done where it is proved equal and is cheap, and the rest behaves as under
     `torch.compile`. `static=True` gives one graph with no host sync whatever that costs, or raises
     RuntimeError; both sides of a branch on data then run. `capacity`, a number of rows or a share
     of the mask's size, packs each selection into that many; a larger count is an error.
-    `head_capacity` is the same for the rows of a vocabulary head that are read. The other options
-    are those of `torch.compile`.
+    `head_capacity` is the same for the rows of a vocabulary head that are read, and
+    `token_capacity` for those of the layers. `outputs` names the fields of a dict or dataclass
+    result that you read; the others are None. The other options are those of `torch.compile`.
     """
+    options |= {"static": static, "capacity": capacity, "head_capacity": head_capacity}
+    options |= {"token_capacity": token_capacity}
+    fields = field_names("outputs", outputs)
     if fn_or_module is None:
-        return functools.partial(
-            compile, static=static, capacity=capacity, head_capacity=head_capacity, **options
-        )
-    ours = backend_for(options, static, capacity, head_capacity)
+        return functools.partial(compile, outputs=fields, **options)
+    if fields is not None:
+        compiled = compile(returning(fn_or_module, lambda: fields), **options)
+        if not isinstance(fn_or_module, nn.Module):
+            return compiled
+        module = compile(fn_or_module, **options)
+        module.forward = compiled
+        return module
+    ours = backend_for(options)
     if not ours.fits_this_torch:
         if static:
             raise ours.refusal_for_a_misfit()
@@ -62,33 +76,42 @@ def compile(
     return torch.compile(fn_or_module, backend=ours, **options)
 
 
-def explain(
-    fn_or_module: Callable[..., Any],
+def compile_module(
+    module: nn.Module,
     *,
-    static: bool = False,
-    capacity: int | float | None = None,
-    head_capacity: int | float | None = None,
+    outputs: Iterable[str] | None = None,
+    training_outputs: Iterable[str] | None = None,
     **options: Any,
-) -> Callable[..., Report]:
+) -> None:
+    """`compile` in place, as `nn.Module.compile` is, so the module's class and state dict stay.
+
+    `training_outputs` takes the place of `outputs` while `module.training` is set.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"compile_module takes an nn.Module, but got {type(module).__name__}")
+    in_eval = field_names("outputs", outputs)
+    in_training = field_names("training_outputs", training_outputs) or in_eval
+
+    def fields() -> tuple[str, ...] | None:
+        return in_training if module.training else in_eval
+
+    backends.compile_calls_of(module, lambda call: compile(returning(call, fields), **options))
+
+
+def explain(fn_or_module: Callable[..., Any], **options: Any) -> Callable[..., Report]:
     """A function that runs `fn_or_module` once and reports what `compile` would make of it.
 
-    Like dynamo's own `explain`, it calls `torch.compiler.reset()` before and after.
+    It takes the options of `compile`. Like dynamo's own `explain`, it calls
+    `torch.compiler.reset()` before and after.
     """
-    decide = decisions_for(
-        fn_or_module, static=static, capacity=capacity, head_capacity=head_capacity, **options
-    )
+    decide = decisions_for(fn_or_module, **options)
     return lambda *args, **kwargs: decide(*args, **kwargs).report()
 
 
-def decisions_for(
-    fn_or_module: Callable[..., Any],
-    *,
-    static: bool = False,
-    capacity: int | float | None = None,
-    head_capacity: int | float | None = None,
-    **options: Any,
-) -> Callable[..., Decisions]:
-    ours = backend_for(options, static, capacity, head_capacity, explains=True)
+def decisions_for(fn_or_module: Callable[..., Any], **options: Any) -> Callable[..., Decisions]:
+    if (fields := field_names("outputs", options.pop("outputs", None))) is not None:
+        fn_or_module = returning(fn_or_module, lambda: fields)
+    ours = backend_for(options, explains=True)
     options["fullgraph"] = False
 
     def run(*args: Any, **kwargs: Any) -> Decisions:

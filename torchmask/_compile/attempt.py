@@ -13,17 +13,20 @@ from typing import Any, NoReturn
 from torch.fx import GraphModule
 
 from torchmask._compat import faults
-from torchmask._compat.dynamo import errors
+from torchmask._compat.dynamo import backends, errors
+from torchmask._compat.dynamo.checkpoints import NotPutBack
 from torchmask._compat.dynamo.frames import Frame, Site
 from torchmask._compat.graphs import symbols
+from torchmask._compat.runtime import modes
 from torchmask._compile.capture import blame
 from torchmask._compile.capture.branches.retrying import RetryPlan
 from torchmask._compile.capture.steering import Steering
 from torchmask._compile.driver import Compiler, Driver
-from torchmask._compile.ir.options import Options
+from torchmask._compile.ir.options import InductorSettings, Options
 from torchmask._compile.report import causes
 from torchmask._compile.report.decisions import Decisions
-from torchmask._compile.report.findings import Entry, Failure
+from torchmask._compile.report.findings import Entry, Failure, Verdict
+from torchmask._compile.rewrite.layers import calls_to_pack
 from torchmask._compile.wrap.serving import serve_running_function
 
 
@@ -50,7 +53,7 @@ class Attempt:
     def run(self, trace: Callable[[], None]) -> None:
         """`trace` has dynamo go through the frame. At the end, that calls `compile`."""
         try:
-            with faults.errors_as_faults():
+            with faults.errors_as_faults(), modes.unseen_by_the_profiler():
                 self._run_steered(trace)
         except faults.Fault as fault:
             self._recover_from_a_fault(fault.error)
@@ -59,7 +62,14 @@ class Attempt:
     def compile(
         self, module: GraphModule, inputs: list[Any], compiler: Compiler
     ) -> Callable[..., Any]:
-        return self._driver.compile(*self.steering.finish(module), inputs, compiler)
+        settings = InductorSettings(*backends.inductor_settings_of(compiler))
+        return self._driver.compile(*self.steering.finish(module, settings), inputs, compiler)
+
+    @faults.errors_as_faults()
+    def needs_the_whole_graph(self, module: GraphModule, compiler: Compiler) -> bool:
+        """DDP would cut it between its buckets, and so the layers from their readers."""
+        settings = InductorSettings(*backends.inductor_settings_of(compiler))
+        return bool(calls_to_pack(module, self._options, settings))
 
     def _run_steered(self, trace: Callable[[], None]) -> None:
         branches = self.steering.branches
@@ -76,6 +86,9 @@ class Attempt:
                 entry = causes.of_a_missing_count(self.steering.failed_at)
                 self._decisions.record([Failure(entry)])
             raise
+        else:
+            if not self._options.static:
+                self._release_breaks()
         finally:
             if self.steering.has_left_a_mask:
                 serve_running_function()
@@ -86,6 +99,9 @@ class Attempt:
     def _recover_from(self, error: Exception) -> None:
         """Has the frame traced again, or refuses it. Returns if `error` is not of our making."""
         steering, frame, cause = self.steering, self.frame, errors.cause_of(error)
+        is_about_a_held_break = not self._options.static or isinstance(cause, NotPutBack)
+        if is_about_a_held_break and not self._driver.fatal_failures:
+            self._release_breaks()
         if steering.relax_plan_for_retry():
             frame.trace_again()
         stack = errors.stack_of(error) or errors.stack_of(cause)
@@ -109,6 +125,13 @@ class Attempt:
                 self._decisions.refuse(site, entry)
             self._decisions.record(failures)
             frame.trace_again()
+
+    def _release_breaks(self) -> None:
+        """Holding one back is worth it only if rows are skipped."""
+        if self.steering.held_breaks and not self._driver.has_found(Verdict.SKIPS):
+            for site, entry in self.steering.held_breaks.items():
+                self._decisions.refuse(site, entry)
+            self.frame.trace_again()
 
     def _failures_behind(self, error: Exception, stack: list[FrameSummary]) -> list[Failure]:
         cause = errors.cause_of(error)

@@ -1,18 +1,17 @@
 """Takes a captured graph through the phases of pipeline.py, and hands it to the next backend."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from torchmask._compat import faults
 from torchmask._compat.dynamo import frames
 from torchmask._compat.faults import call_wrapped
 from torchmask._compat.graphs import aot, compilers
 from torchmask._compile import pipeline
-from torchmask._compile.ir.calls import is_foreign
+from torchmask._compile.ir.calls import is_opaque
 from torchmask._compile.ir.program import CountsOfDynamo, Joint, Program
 from torchmask._compile.ir.side_tree import SideTree
 from torchmask._compile.ir.tags import side_of, site_of
@@ -65,7 +64,9 @@ class Driver:
         self._run(program, STEERED)
         self.has_rewritten = True
         self._run(program, REWRITING)
-        self.has_rewritten = self._has_fixed_anything()
+        self.has_rewritten = self.has_found(Verdict.FIXED, Verdict.SKIPS)
+        if program.needs_a_gain and not self.has_found(Verdict.SKIPS):
+            raise _TraceAgain
         if not (program.has_masks or self.has_rewritten):
             return call_wrapped(compiler, program.module, inputs)
         self._run(program, MASKED)
@@ -84,7 +85,7 @@ class Driver:
             graph.eliminate_dead_code()
             given = Joint(graph, SideTree(graph), program, counts)
             self._run(given, JOINT, *[BRANCHED] * bool(given.sides))
-            self.has_rewritten = self._has_fixed_anything()
+            self.has_rewritten = self.has_found(Verdict.FIXED, Verdict.SKIPS)
 
         def last(graph: Graph) -> None:
             self._run(Joint(graph, SideTree(graph), program, counts), OPTIMIZED)
@@ -117,8 +118,8 @@ class Driver:
     def _has_failures(self) -> bool:
         return any(isinstance(each, Failure) for each in self.findings)
 
-    def _has_fixed_anything(self) -> bool:
-        return any(isinstance(x, Note) and x.verdict is Verdict.FIXED for x in self.findings)
+    def has_found(self, *verdicts: Verdict) -> bool:
+        return any(isinstance(each, Note) and each.verdict in verdicts for each in self.findings)
 
 
 def _tracing_again(program: Program) -> contextlib.AbstractContextManager[None]:
@@ -128,14 +129,7 @@ def _tracing_again(program: Program) -> contextlib.AbstractContextManager[None]:
     return frames.allowing_counts(program.shape_env, scalars=program.options.static)
 
 
-def _may_be_impure(node: Node) -> bool:
-    """Another library's operator, or a function that dynamo did not look into."""
-    package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    is_opaque = inspect.isfunction(node.target) and package not in ("torch", "torchmask")
-    return is_opaque or is_foreign(node.target)
-
-
 def _keeping_impure_calls_apart(program: Program) -> Any:
     """Two equal calls may differ, as those of a sampler do."""
-    is_repeated = sum(map(_may_be_impure, program.nodes())) > 1
+    is_repeated = sum(map(is_opaque, program.nodes())) > 1
     return aot.without_merging_equal_calls() if is_repeated else contextlib.nullcontext()

@@ -19,6 +19,8 @@ from torchmask._compile.ir.options import Capacity, Options
 from torchmask._compile.report.decisions import Decisions
 from torchmask._compile.report.wording import MISFIT
 
+_CAPACITIES = "capacity", "head_capacity", "token_capacity"
+
 
 @dataclass(unsafe_hash=True)  # not frozen, since dynamo sets an attribute on a backend
 class Backend:
@@ -29,15 +31,20 @@ class Backend:
     capacity: Capacity = None
     explains: bool = False
     head_capacity: Capacity = None
+    token_capacity: Capacity = None
     kinds_of_capacity: tuple[type, ...] = field(init=False, default=())  # since 1 == 1.0
 
     __name__ = "torchmask"
     exports: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        self.kinds_of_capacity = type(self.capacity), type(self.head_capacity)
+        self.kinds_of_capacity = tuple(type(getattr(self, each)) for each in _CAPACITIES)
         self.options = Options(
-            self.then, self.static, self.capacity, self.head_capacity, self.explains, self.exports
+            self.then,
+            self.static,
+            explains=self.explains,
+            exports=self.exports,
+            **{each: getattr(self, each) for each in _CAPACITIES},
         )
         self.forget()
         _patch_dynamo()
@@ -61,7 +68,14 @@ class Backend:
 
         if not self.fits_this_torch:
             return None
-        return attempt_for(frame, self.options, self.decisions, self._plans[frame.site])
+        attempt = attempt_for(frame, self.options, self.decisions, self._plans[frame.site])
+        if attempt:
+            frame.skip_ddps_split(
+                lambda module: attempt.needs_the_whole_graph(
+                    module, backends.resolve_backend(self.then)
+                )
+            )
+        return attempt
 
     def __call__(self, module: GraphModule, inputs: list[Any], **settings: Any) -> Any:
         compiler = backends.resolve_backend(self.then, **settings)
@@ -77,7 +91,14 @@ class Backend:
         inductor.forget_cuda_graphs()
 
     def __reduce__(self) -> Any:
-        return Backend, (self.then, self.static, self.capacity, False, self.head_capacity)
+        return Backend, (
+            self.then,
+            self.static,
+            self.capacity,
+            False,
+            self.head_capacity,
+            self.token_capacity,
+        )
 
 
 @functools.cache
@@ -105,18 +126,15 @@ def _check_capacity(name: str, capacity: Any, backend: Backend) -> None:
 
 
 def backend_for(
-    options: dict[str, Any],
-    static: bool,
-    capacity: Any,
-    head_capacity: Any,
-    explains: bool = False,
-    kind: Callable[..., Backend] = Backend,
+    options: dict[str, Any], explains: bool = False, kind: Callable[..., Backend] = Backend
 ) -> Any:
+    """Takes its own options out, and leaves those of torch.compile."""
     then = options.pop("backend", None) or "inductor"
     then = "inductor" if then == "torchmask" else then
-    made = kind(then, static, capacity, explains, head_capacity)
-    _check_capacity("capacity", capacity, made)
-    _check_capacity("head_capacity", head_capacity, made)
+    capacities = {each: options.pop(each, None) for each in _CAPACITIES}
+    made = kind(then, options.pop("static", False), explains=explains, **capacities)
+    for name, capacity in capacities.items():
+        _check_capacity(name, capacity, made)
     if made.fits_this_torch:
         settings = {name: options.get(name) for name in ("mode", "options")}
         backends.resolve_backend(then, **settings)  # for its errors

@@ -12,9 +12,9 @@ from torchmask._compile.ir.program import Joint, Program
 from torchmask._compile.pad import host_tensors, padding
 from torchmask._compile.protect import gating, gradients, recompute, stale_copies
 from torchmask._compile.report.findings import Findings
-from torchmask._compile.rewrite import early, head, inference_mode, returned_views
+from torchmask._compile.rewrite import early, head, inference_mode, layers, returned_views
 from torchmask._compile.screen import hazards, host_reads, implicit_checks
-from torchmask._compile.wrap import overlap, serving, stored_counts
+from torchmask._compile.wrap import messages, overlap, serving, stored_counts
 
 Given = TypeVar("Given", Program, Joint)
 
@@ -58,6 +58,7 @@ PASSES: list[Pass[Any]] = [
     Pass(STEERED, recompute.save_masks),
     Pass(STEERED, recompute.save_across_selections),
     Pass(REWRITING, head.rewrite_heads),
+    Pass(REWRITING, layers.skip_unread_rows),
     Pass(REWRITING, early.rewrite_masked_calls),
     Pass(REWRITING, returned_views.copy_views_of_inputs),
     Pass(MASKED, hazards.written_inputs_that_overlap),
@@ -89,5 +90,6 @@ PASSES: list[Pass[Any]] = [
 WRAPPERS = [
     Wrapper(MASKED, overlap.check_overlaps),
     Wrapper(EVERY_GRAPH, stored_counts.mark_numbers),
+    Wrapper(EVERY_GRAPH, messages.issue_messages),
     Wrapper(EVERY_GRAPH, serving.serve_what_is_not_padded),
 ]

@@ -199,7 +199,8 @@ def export(
         raise ValueError("export: the program is one flat graph, so it preserves no module's call")
     options.pop("strict", None)  # dynamo reads the code in any case
     given = args, dict(kwargs or {})
-    backend = backend_for({"backend": "aot_eager"}, True, capacity, head_capacity, kind=_Exporter)
+    capacities = {"capacity": capacity, "head_capacity": head_capacity}
+    backend = backend_for({"backend": "aot_eager", "static": True, **capacities}, kind=_Exporter)
     if not backend.fits_this_torch:
         raise backend.refusal_for_a_misfit()
     from torchmask._export.portable import laid_out_as_traced

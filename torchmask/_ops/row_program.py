@@ -60,6 +60,15 @@ class _Own:
         return torch.where(is_read, x, x.detach())
 
     @staticmethod
+    def linear(x: Tensor, weight: Tensor, bias: Any, is_transposed: bool, dtype: Any) -> Tensor:
+        """A shared operand comes flat."""
+        width = x.shape[1]
+        weight = weight.view(width, -1).t() if is_transposed else weight.view(-1, width)
+        return functional.linear(
+            x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        )
+
+    @staticmethod
     def loss(x: Tensor, target: Tensor, weight: Any, name: str, **options: Any) -> Tensor:
         weight = None if weight is None else weight.to(x.dtype)
         return getattr(functional, name)(x, target[:, 0], weight, reduction="none", **options)

@@ -10,7 +10,7 @@ from torchmask._compat.graphs import inductor
 from torchmask._compile import compile, decisions_for
 from torchmask._compile.report.findings import Entry, Verdict
 from torchmask._verify.compare import Tolerance, differences
-from torchmask._verify.run import Call, Outcome, observe, shares_memory
+from torchmask._verify.run import Call, Outcome, in_eval_mode, observe, shares_memory
 
 
 def verify(
@@ -37,6 +37,11 @@ def verify(
 
     def run(*args: Any, **kwargs: Any) -> None:
         call = Call(fn_or_module, args, kwargs)
+        # With eager code's random numbers, no work before a dropout is packed.
+        if compare_runs(call).drew_numbers and (calm := in_eval_mode(call)):
+            compare_runs(calm)
+
+    def compare_runs(call: Call) -> Outcome:
         eager = observe(call, measures_precision=True)
         with backends.without_recompile_limit():
             compiled = observe(call, lambda function: compile(function, **options))
@@ -57,6 +62,7 @@ def verify(
             warnings.warn(f"torchmask.verify cannot compare: {place}: {draw.reason}", stacklevel=2)
         elif found:
             raise AssertionError("\n".join(["compiled code differs from eager code:", *found]))
+        return eager
 
     return run
 

@@ -118,6 +118,21 @@ def _copy(call: Call, in_float64: bool, is_eager: bool) -> tuple[Call, dict[str,
     return copy.deepcopy(call, memo), {name: x for name, x in leaves.items() if x.requires_grad}
 
 
+def in_eval_mode(call: Call) -> Call | None:
+    """A copy, if one of its modules is in training mode."""
+
+    def modules_of(call: Call) -> list[nn.Module]:
+        given = getattr(call.function, "__self__", call.function), call.args, call.kwargs
+        return [each for each in tree_leaves(given) if isinstance(each, nn.Module)]
+
+    if not any(each.training for each in modules_of(call)):
+        return None
+    call = _copy(call, in_float64=False, is_eager=False)[0]
+    for each in modules_of(call):
+        each.eval()
+    return call
+
+
 @contextlib.contextmanager
 def _restoring_random_state() -> Iterator[Callable[[], bool]]:
     """Gives a function that says whether one of torch's generators has been used in the block."""

@@ -54,6 +54,27 @@ class Frame:
     def current_stack(self) -> list[FrameSummary]:
         return [each.frame_summary() for each in self._translators()][::-1]
 
+    def is_in_the_outermost_graph(self) -> bool:
+        return self.output.current_tracer.parent is None
+
+    def skip_ddps_split(self, when: Callable[[Any], bool] = lambda module: True) -> None:
+        """DDP cuts a graph between its buckets, and hands each part to the backend alone."""
+        wrapper = splitting = self.output.compiler_fn
+        while wrapper and not hasattr(
+            owner := getattr(wrapper, "__self__", wrapper), "backend_compile_fn"
+        ):
+            wrapper = vars(owner).get("_torchdynamo_orig_backend")
+        if not wrapper:
+            return
+
+        def split_or_not(module: Any, *args: Any, **kwargs: Any) -> Any:
+            return (owner.backend_compile_fn if when(module) else splitting)(
+                module, *args, **kwargs
+            )
+
+        split_or_not._torchdynamo_orig_backend = splitting  # type: ignore[attr-defined]
+        self.output.compiler_fn = split_or_not
+
     def may_catch(self) -> bool:
         """Whether an `except` clause, or a context manager that is not torch's, is active."""
         return any(
@@ -98,6 +119,9 @@ class Steering(Protocol):
     def evaluate(self, node: Node, operands: Any, run: Callable[[], Any]) -> Any:
         """`run` gives a node its fake value."""
 
+    def holds_back(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """Whether a call is left out of the trace, as if it had returned None."""
+
     def build_input(self, build: Callable[[], Any], value: Any, source: Any) -> Any:
         """`build` makes dynamo's variable for `value`, an object of the caller's."""
 
@@ -139,6 +163,8 @@ def steer_traces(kind: type, attempt_for: Callable[[Any, Frame], Attempt | None]
     translators, utils = torch._dynamo.symbolic_convert.InstructionTranslator, torch._dynamo.utils
     builders = torch._dynamo.variables.builder.VariableBuilder
     trace, run_node, build = translators.run, utils.run_node, builders.__call__
+    bases = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    call = bases.call_function
     signature_of_run_node = inspect.signature(run_node)
     fake = torch._subclasses.fake_tensor
     needs_capture = fake.DynamicOutputShapeException, fake.DataDependentOutputException
@@ -193,6 +219,15 @@ def steer_traces(kind: type, attempt_for: Callable[[Any, Frame], Attempt | None]
             builder, value, *_ = *args, *kwargs.values()
             return _state.attempt.steering.build_input(stock, value, builder.source)
 
+    @functools.wraps(call)
+    def steered_call(translator: Any, *args: Any, **kwargs: Any) -> Any:
+        if _state.attempt is not None:
+            with errors_as_faults():
+                if _state.attempt.steering.holds_back(*(*args, *kwargs.values())[:3]):
+                    return translator.push(torch._dynamo.variables.ConstantVariable.create(None))
+        return call(translator, *args, **kwargs)
+
+    bases.call_function = steered_call  # type: ignore[assignment]
     builders.__call__ = steered_build  # type: ignore[method-assign]
     translators.run = steered_trace  # type: ignore[assignment]
     utils.run_node = steered_node

@@ -51,6 +51,14 @@ def backward_of(node: Node) -> Any:
     return attribute_of(node.all_input_nodes[1]).graph if is_call else None
 
 
+def body_of_a_checkpoint(node: Node) -> Any:
+    """If `node` is one, the graph that it calls with its other arguments."""
+    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    body: Any = node.args[0]
+    return attribute_of(body).graph if len(body.users) == 1 else None
+
+
 def name_of_input(node: Node) -> str:
     """As a user would write it, for a placeholder of dynamo's graph."""
     name = node._dynamo_source.name  # type: ignore[attr-defined]

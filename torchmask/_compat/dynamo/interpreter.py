@@ -205,15 +205,6 @@ class Interpreter:
             return handle_traced_output(value, translator, proxy, {}, None, TensorVariable)
         return SymNodeVariable.create(translator, self._proxy(node), value)
 
-    def skip_ddps_split(self) -> None:
-        """DDP cuts a graph between its buckets, and hands each part to the backend alone."""
-        wrapper = self._output.compiler_fn
-        while wrapper is not None:
-            owner = getattr(wrapper, "__self__", wrapper)
-            if hasattr(owner, "backend_compile_fn"):
-                self._output.compiler_fn = owner.backend_compile_fn
-            wrapper = vars(owner).get("_torchdynamo_orig_backend")
-
     # State
 
     @property

@@ -83,6 +83,12 @@ def python_value_of(variable: Variable) -> Any:
     return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
 
 
+def may_differ_by_call(variable: Variable) -> bool:
+    """Whether it comes from outside the trace, and is no global. Asking adds no guard."""
+    source = variable.source
+    return source is not None and not torch._dynamo.source.is_from_global_source(source)
+
+
 def node_of(variable: Variable) -> Node | None:
     """Of a plain tensor or a symbolic number. It builds nothing but a tensor."""
     variable = unwrapped(variable)

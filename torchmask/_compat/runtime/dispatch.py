@@ -7,6 +7,8 @@ from torch import Tensor
 
 ASSERT = torch.ops.aten._assert_async.msg
 CONVERT = torch.ops.aten._to_copy.default
+ATTENTION_ON_THE_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTION_ON_THE_CPU_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LONGEST_ON_CUDA = 254  # bytes; ATen's kernel refuses a longer message, even if the check holds
 
 
@@ -35,6 +37,10 @@ def namespace_of(op: Any) -> str | None:
 def qualified_name(op: Any) -> str:
     """As in "torchvision::nms", for any overload."""
     return op._schema.name
+
+
+def returns_nothing(op: Any) -> bool:
+    return not op._schema.returns
 
 
 def is_pointwise(target: Any) -> bool:

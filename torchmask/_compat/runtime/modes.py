@@ -89,3 +89,14 @@ def recording_inside_an_operator() -> Iterator[None]:
         torch._dynamo.compiled_autograd._disable(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def unseen_by_the_profiler() -> Iterator[None]:
+    """It would take traced calls for work, and print a page of errors for each size that it cannot
+    read."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)

@@ -13,22 +13,31 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from torchmask._compat.dynamo import frames, variables
+from torchmask._compat.dynamo import checkpoints, frames, variables
 from torchmask._compat.dynamo.frames import Frame, Site
 from torchmask._compat.dynamo.variables import Variable
 from torchmask._compat.graphs import metadata, symbols
 from torchmask._compat.runtime import trees
 from torchmask._compile.capture import assumptions
+from torchmask._compile.capture.branches import logs
 from torchmask._compile.capture.branches.director import Director
 from torchmask._compile.capture.branches.retrying import RetryPlan
 from torchmask._compile.capture.substitutes import substitute
 from torchmask._compile.ir import effects
 from torchmask._compile.ir.calls import counts_in_shape, masks_in, uses_a_mask
-from torchmask._compile.ir.options import Options
+from torchmask._compile.ir.options import InductorSettings, Options
 from torchmask._compile.ir.program import Inputs, Program, nodes_in
 from torchmask._compile.ir.tags import function_tag_of, tag_with_function, tag_with_site
 from torchmask._compile.report import causes
-from torchmask._compile.report.findings import Failure, Note, Refusal, Verdict, failure_at
+from torchmask._compile.report.findings import (
+    Entry,
+    Failure,
+    Note,
+    Refusal,
+    Verdict,
+    entry_at,
+    failure_at,
+)
 from torchmask._compile.report.wording import USE_EQUALITY
 
 _COMBINE_THEM = "Combine the constants first, or compute it on mask.sum().double()."
@@ -45,6 +54,9 @@ class Steering:
         if options.static and not self.is_frame_refused:
             self.branches = Director(frame, plan, is_refused, options.pads)
         self.selections: dict[Node, Site] = {}
+        # Where torch.compile would break the graph, and that is worth avoiding if rows are skipped.
+        self.held_breaks: dict[Site, Entry] = {}
+        self._messages: list[Callable[[], None]] = []
         self.has_left_a_mask = False  # to PyTorch's own call
         self.is_finished = False  # from then on, the backend traces
         self._seen_by_python: list[Failure] = []
@@ -71,6 +83,8 @@ class Steering:
             yield variables.watching_identities(self._observe_identity)
         if self.is_frame_refused:
             return
+        if options.pads:
+            yield checkpoints.allowing_restored_attributes(self._may_set_in_a_checkpoint)
         if options.static:
             yield frames.capturing_scalars()
         if self.branches:
@@ -87,6 +101,31 @@ class Steering:
             self.has_left_a_mask |= uses_a_mask(node)
             return False
         self.selections[node] = site
+        return True
+
+    def holds_back(self, function: Variable, args: Any, kwargs: Any) -> bool:
+        """A message would break the graph, and so lose the readers of the rows before it."""
+        if self.branches or self.is_frame_refused or not self._options.pads:
+            return False
+        frame, issue = self._frame, logs.issuer_of(function)
+        if issue is None or self._is_refused(site := frame.current_site()):
+            return False
+        if not frame.is_in_the_outermost_graph() or frame.may_catch():
+            return False
+        if not logs.may_come_later(issue, args, kwargs):
+            return False
+        stack = frame.current_stack()
+        if message := logs.constant_message(issue, args, kwargs, stack):
+            advice = "Pass static=True, which issues it once."
+            self.held_breaks[site] = entry_at(stack, "a message breaks the graph", advice)
+            self._messages.append(message)
+        return message is not None
+
+    def _may_set_in_a_checkpoint(self) -> bool:
+        if self._is_refused(site := self._frame.current_site()):
+            return False
+        reason = "an attribute is set inside a checkpoint"
+        self.held_breaks[site] = entry_at(self._frame.current_stack(), reason, "Set it outside.")
         return True
 
     def build_input(self, build: Callable[[], Any], value: Any, source: Any) -> Any:
@@ -164,7 +203,9 @@ class Steering:
 
     # Afterwards
 
-    def finish(self, module: GraphModule) -> tuple[Program, list[Failure]]:
+    def finish(
+        self, module: GraphModule, settings: InductorSettings
+    ) -> tuple[Program, list[Failure]]:
         self.is_finished = True
         branches, frame, failures = self.branches, self._frame, list(self._seen_by_python)
         if branches and branches.paths.open:  # only `explain` gets this far
@@ -178,6 +219,8 @@ class Steering:
         program = Program(
             module=module,
             options=self._options,
+            settings=settings,
+            messages=tuple(self._messages),
             shape_env=frame.shape_env,
             inputs=Inputs.of(module),
             selections=tuple(self.selections),
@@ -186,6 +229,7 @@ class Steering:
             stored_counts=tuple(
                 branches.stored_numbers.places_in(module.graph) if branches else ()
             ),
+            needs_a_gain=bool(self.held_breaks) and not self._options.static,
             has_branches=has_branches,
             has_masks=has_branches or has_counts or any(map(masks_in, nodes_in(module))),
             ends_at_a_break=frame.graph_break() is not None,

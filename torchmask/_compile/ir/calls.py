@@ -1,5 +1,6 @@
 """Questions about a graph that dynamo captured. Where the answer is unknown, it is the safe one."""
 
+import inspect
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +16,8 @@ from torchmask._compile.ir import effects
 from torchmask._compile.ir.tags import site_of
 from torchmask._library import has_kernels
 
-_PURE_NAMESPACES = ("aten", "prims", "torchmask", "torchmask_branches")  # but for random ones
+# But for their random operators.
+_PURE_NAMESPACES = ("aten", "prims", "torchmask", "torchmask_branches", "torchmask_layers")
 _MASK_OPERATORS = [
     getattr(operator, name)
     for name in ("invert", "and_", "or_", "xor", "eq", "ne", "ge", "gt", "le", "lt")
@@ -36,6 +38,13 @@ def counts_in_shape(node: Any) -> set[Any]:
 def is_foreign(target: Any) -> bool:
     """Whether `target` is another library's operator, which need not be pure."""
     return dispatch.namespace_of(target) not in (None, *_PURE_NAMESPACES)
+
+
+def is_opaque(node: Node) -> bool:
+    """Another library's operator, or a function that dynamo did not look into."""
+    package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+    is_opaque = inspect.isfunction(node.target) and package not in ("torch", "torchmask")
+    return is_opaque or is_foreign(node.target)
 
 
 def plain_example_of(argument: Any) -> Any:

@@ -9,11 +9,18 @@ from typing import Any
 
 import sympy
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torchmask._compat.graphs import formulas, symbols
 from torchmask._compile.report.findings import Refusal
 from torchmask._compile.report.wording import USE_PACK
+from torchmask._ops.read_rows import COUNTED_ROWS
+
+
+def counts_on_the_host(graph: Graph) -> set[Any]:
+    """Those of the rows that layers compute. They are sizes like any other, and are not padded."""
+    found = graph.find_nodes(op="call_function", target=COUNTED_ROWS)
+    return symbols.counts_in([each.meta.get("val") for each in found])
 
 
 class Counts:

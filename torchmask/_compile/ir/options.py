@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ class Options:
     head_capacity: Capacity = None
     explains: bool = False
     exports: bool = False
+    token_capacity: Capacity = None
 
     @property
     def pads(self) -> bool:
@@ -48,6 +49,18 @@ class Options:
     @property
     def advice_to_assert(self) -> str:
         return USE_STATIC if self.pads else USE_STATIC_AND_A_BACKEND
+
+
+class InductorSettings(NamedTuple):
+    """Those that a rewrite has to know, from `mode`, `options` or the global configuration."""
+
+    makes_cuda_graphs: bool
+    keeps_draws: bool  # as they are in eager code
+
+
+def may_count(options: Options, settings: InductorSettings) -> bool:
+    """Whether a graph may have the host read how many rows it computes."""
+    return not (options.static or settings.makes_cuda_graphs)
 
 
 def rows_allowed(capacity: int | float, size: Any) -> Any:

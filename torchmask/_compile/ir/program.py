@@ -1,6 +1,6 @@
 """What capture hands to the passes. A pass may edit the graphs, and nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torchmask._compat.runtime import fake
 from torchmask._compat.runtime.writes import memory_of
 from torchmask._compile.ir.calls import counts_in_shape
 from torchmask._compile.ir.effects import effects_of
-from torchmask._compile.ir.options import Options
+from torchmask._compile.ir.options import InductorSettings, Options
 from torchmask._compile.ir.side_tree import SideTree
 from torchmask._compile.ir.tags import site_of
 
@@ -50,6 +50,7 @@ class Program:
 
     module: GraphModule
     options: Options
+    settings: InductorSettings
     shape_env: Any
     inputs: Inputs
     selections: tuple[Node, ...]  # at which torch.compile would have broken the graph
@@ -57,6 +58,8 @@ class Program:
     guesses: Mapping[Any, str]
     user_checks: tuple[UserCheck, ...]
     stored_counts: tuple[int, ...]  # the positions of the results that stand for numbers
+    messages: tuple[Callable[[], None], ...]  # each issues one that was held back from the graph
+    needs_a_gain: bool  # a graph break was held back, which only skipped rows are worth
     has_branches: bool
     has_masks: bool  # or counts or branches, when it was captured
     ends_at_a_break: bool

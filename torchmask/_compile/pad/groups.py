@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from torchmask._compat.graphs import symbols
 from torchmask._compat.runtime.dispatch import is_random
 from torchmask._compile.ir.calls import is_foreign
+from torchmask._compile.ir.counts import counts_on_the_host
 from torchmask._compile.ir.marks import ENTER, RESIZE
 from torchmask._compile.ir.tags import side_of
 from torchmask._compile.operators.table import facts_of
@@ -44,11 +45,11 @@ def find_groups(graph: Graph) -> list[Group]:
             parents[key] = key = parents[parents[key]]
         return key
 
-    members = []
+    members, on_the_host = [], counts_on_the_host(graph)
     for node in graph.nodes:
         # A count that was taken to equal a constant no longer shows in the traced values.
         numbers = [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), Tensor)]
-        links = [*counts_around(node), *(each for each in numbers if each in parents)]
+        links = [*counts_around(node) - on_the_host, *(each for each in numbers if each in parents)]
         if links or _needs_its_rule(node):
             members.append(node)
             its_root = root(node)

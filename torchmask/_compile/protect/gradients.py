@@ -8,7 +8,7 @@ with another condition, or leaves the graph.
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torchmask._compat.dynamo import fx_nodes
 from torchmask._compat.graphs import joint, symbols, tracing
 from torchmask._compat.runtime import fake
 from torchmask._compile.ir import effects
+from torchmask._compile.ir.counts import counts_on_the_host
 from torchmask._compile.ir.marks import ENTER, LEAVE, TIE
 from torchmask._compile.ir.program import Joint, Program
 from torchmask._compile.ir.side_tree import SideTree
@@ -30,10 +31,10 @@ Condition = frozenset[Any]
 _ALWAYS: Condition = frozenset(["always"])
 
 
-def _is_gradient(node: Node) -> bool:
+def _is_gradient(node: Node, on_the_host: Set[Any] = frozenset()) -> bool:
     value = node.meta.get("val")
     is_real = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-    return is_real and not symbols.counts_in(value)
+    return is_real and symbols.counts_in(value) <= on_the_host
 
 
 class _Conditions:
@@ -132,7 +133,7 @@ def _zero_gradients(program: Program, positions: list[int]) -> Iterator[ZeroGrad
 def _gate(
     graph: Graph, sides: SideTree, tangents: list[Node], by_results: bool
 ) -> dict[Node, Condition]:
-    tracer = tracing.Tracer(graph)
+    tracer, on_the_host = tracing.Tracer(graph), counts_on_the_host(graph)
     conditions = _Conditions(tracer, sides, tangents if by_results else [])
     exists = {each: frozenset([each]) if by_results else _ALWAYS for each in tangents}
     for node in list(graph.nodes):
@@ -145,7 +146,7 @@ def _gate(
             _ALWAYS if node.op == "output" else conditions.any_of(exists[x] for x in gradients)
         )
         exists[node] = frozenset([(condition, node.args[1])]) if node.target is ENTER else condition
-        for each in filter(_is_gradient, gradients):
+        for each in (x for x in gradients if _is_gradient(x, on_the_host)):
             if exists[each] == condition or each in tangents:
                 continue
             with tracer.inserting_before(node, like=each):

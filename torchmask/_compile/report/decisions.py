@@ -37,7 +37,7 @@ class Decisions:
 
     def report(self) -> Report:
         remaining = self.entries(Verdict.REFUSED, Verdict.REMAINS)
-        fixed = self.entries(Verdict.DRAWS, Verdict.FIXED)
+        fixed = self.entries(Verdict.DRAWS, Verdict.FIXED, Verdict.SKIPS)
         unchecked, hints = map(self.entries, (Verdict.UNCHECKED, Verdict.HINT))
         waits, elsewhere = map(self.entries, (Verdict.WAITS, Verdict.WAITS_ELSEWHERE))
         is_static, zeros = not (remaining or waits), list(self._zero_gradients)

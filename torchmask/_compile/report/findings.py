@@ -40,6 +40,7 @@ class Entry:
 
 class Verdict(Enum):
     FIXED = "it has a fixed shape"
+    SKIPS = "it computes only the rows that are read"
     DRAWS = "it has a fixed shape, for which other random numbers are drawn"
     REFUSED = "it is left to torch.compile from now on"
     UNCHECKED = "it is another library's operator, which may sync unseen"

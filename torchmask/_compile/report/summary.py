@@ -14,7 +14,7 @@ class Report:
     """`static` says that the code is one graph of fixed shapes, with no host sync.
 
     That is not known of the operators in `unchecked`, which are other libraries'. `hints` say
-    why a vocabulary head computes all its rows. `host_reads` are in the graph, and wait for a GPU.
+    why layers or a head compute all rows. `host_reads` are in the graph, and wait for a GPU.
     `zero_gradients` names the parameters whose gradient is zeros where eager code may give None.
     """
 

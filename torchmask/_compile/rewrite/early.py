@@ -5,7 +5,7 @@ them, and because a kernel is mostly faster: the benchmark's `machinery` suite t
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ from torchmask._compile.ir.program import Program
 from torchmask._compile.ir.tags import side_of
 from torchmask._compile.operators import bools
 from torchmask._compile.report.findings import Findings, Note, Verdict, note_at
+from torchmask._compile.rewrite.editing import replace_call
 from torchmask._compile.rewrite.unread import UnreadSelections, is_size_check
 from torchmask._library import ops
 from torchmask._ops import blend, select
@@ -112,10 +113,6 @@ class _Selection:
         return _Selection(node, *operands) if found else None
 
 
-def _replace(node: Node, target: Callable[..., Any], *args: Any) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
-
-
 def _selection_by(mask: Node, value: Any, user: Node, assignment: Node) -> _Selection | None:
     """`value`, if it selects with the mask of the assignment."""
     found = _Selection.of(value, user, assignment)
@@ -156,18 +153,18 @@ def _rewrite_assignment(
     if given is None:  # inductor already fuses the assignment of a number
         if not (old and isinstance(example_of(value), (int, float, torch.SymInt))):
             return
-        _replace(node, pointwise, self, mask, value, options.generates_code)
+        replace_call(node, pointwise, self, mask, value, options.generates_code)
     elif given.device != written.device or not (old or given.dtype == written.dtype):
         return
     elif other:
         source = example_of(other.source)
         if source.dim() != written.dim() or not broadcasts_to(source.shape, written.shape):
             return
-        _replace(node, pointwise, self, mask, other.source, options.generates_code)
+        replace_call(node, pointwise, self, mask, other.source, options.generates_code)
     elif not old and fake.share_storage(written, given):
         return  # an error in PyTorch
     elif broadcasts_to(given.shape, (1, *row)):
-        _replace(node, pointwise, self, mask, value, options.generates_code)
+        replace_call(node, pointwise, self, mask, value, options.generates_code)
     elif (
         given.dim() == 1 + len(row)
         and (old or not leaves_rows)
@@ -175,7 +172,7 @@ def _rewrite_assignment(
         and broadcasts_to(given.shape[1:], row)
         and not symbols.counts_in(given.shape[0])  # it could turn out to be 1, and broadcast
     ):
-        _replace(node, assign_rows, self, mask, value, old is not None)
+        replace_call(node, assign_rows, self, mask, value, old is not None)
     else:
         return
 
@@ -208,7 +205,7 @@ def _rewrite_reduction(node: Node, unread: UnreadSelections, name: str) -> None:
     if dtype is not None and result.itemsize < example_of(selected).itemsize:
         return  # a mean narrows after it has summed, and a sum before
     reduced = [*range(leading), *(each + leading - 1 for each in sorted(dims - {0}))]
-    _replace(node, reduce_kept, selection.source, selection.mask, name, reduced, result)
+    replace_call(node, reduce_kept, selection.source, selection.mask, name, reduced, result)
     unread.add([selection.node], least=0 if name in ("sum", "mean") else 1)
     if name not in ("sum", "mean"):
         aot.forbid_recomputing(node)
@@ -222,7 +219,7 @@ def _rewrite_scatter(node: Node, name: str) -> None:
     if mask.dtype != torch.bool or source.dtype != self.dtype or self.dtype not in COMMON_DTYPES:
         return
     if name == "masked_scatter" or is_writable(self, mask, source):
-        _replace(node, getattr(ops, name).default, *arguments)
+        replace_call(node, getattr(ops, name).default, *arguments)
 
 
 _REASONS = {

@@ -323,7 +323,7 @@ class Director:
             )
             activation.stack[-1] = as_result(activation.stack[-1])
             if self.paths.merged or symbols.has_counts(self._frame.shape_env):
-                self.interpreter.skip_ddps_split()
+                self._frame.skip_ddps_split()
         activation.return_result()
 
     # Calls

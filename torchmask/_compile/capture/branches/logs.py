@@ -1,6 +1,7 @@
 """Warnings and log messages, at which dynamo would break the graph."""
 
 import functools
+import inspect
 import logging
 import warnings
 from collections.abc import Callable
@@ -24,6 +25,31 @@ def issuer_of(function: Variable) -> Callable[..., None] | None:
     return found if any(found is each for each in _FUNCTIONS) and found else None
 
 
+def constant_message(
+    issue: Any, args: list[Variable], kwargs: Any, stack: list[FrameSummary]
+) -> "functools.partial[None] | None":
+    """What issues it, unless data decides an argument."""
+    given = [variables.python_value_of(each) for each in args]
+    options = {name: variables.python_value_of(each) for name, each in kwargs.items()}
+    if any(each is UNKNOWN for each in (*given, *options.values())):
+        return None
+    return functools.partial(_warner(stack) if issue is warnings.warn else issue, *given, **options)
+
+
+def may_come_later(issue: Any, args: list[Variable], kwargs: Any) -> bool:
+    """Not if it could raise, or shows the error that is being handled. Nor if it is given a value
+    of the caller's, for each of which the frame would be compiled again."""
+    if issue.__name__ == "exception" or "exc_info" in kwargs:
+        return False
+    if issue is warnings.warn:
+        given = [*args[1:2], *(x for name, x in kwargs.items() if name == "category")]
+        category = (variables.python_value_of(given[0]) if given else None) or UserWarning
+        raised = tuple(each[2] for each in warnings.filters if each[0] == "error")
+        if not isinstance(category, type) or issubclass(category, raised):
+            return False
+    return not any(map(variables.may_differ_by_call, (*args, *kwargs.values())))
+
+
 class Logs:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -37,16 +63,14 @@ class Logs:
         stack: list[FrameSummary],
         on_a_side: bool,
     ) -> None:
-        given = [variables.python_value_of(each) for each in args]
-        options = {name: variables.python_value_of(each) for name, each in kwargs.items()}
-        if on_a_side or any(each is UNKNOWN for each in (*given, *options.values())):
+        message = constant_message(issue, args, kwargs, stack)
+        if on_a_side or message is None:
             self.entries.append(entry_at(stack, "a message that depends on data is left out"))
             return
         self.entries.append(entry_at(stack, "a message is issued once, while tracing"))
-        if issue is warnings.warn:
-            issue = functools.partial(_warn_from, stack)
-        key = stack[-1].filename, stack[-1].lineno, repr(given)
-        self._messages.setdefault(key, functools.partial(issue, *given, **options))
+        self._messages.setdefault(
+            (stack[-1].filename, stack[-1].lineno, repr(message.args)), message
+        )
 
     def issue(self) -> None:
         """Once the trace has succeeded, since a frame may be traced many times."""
@@ -54,8 +78,13 @@ class Logs:
             message()
 
 
-def _warn_from(
-    stack: list[FrameSummary], message: Any, category: Any = None, stacklevel: int = 1, **_: Any
-) -> None:
-    place = stack[-min(max(stacklevel, 1), len(stack))]
-    warnings.warn_explicit(message, category or UserWarning, place.filename, place.lineno or 0)
+def _warner(stack: list[FrameSummary]) -> Callable[..., None]:
+    seen: dict[Any, Any] = {}  # as a module has, so that a filter can show a warning only once
+
+    def warn(message: Any, category: Any = None, stacklevel: int = 1, **_: Any) -> None:
+        place = stack[-min(max(stacklevel, 1), len(stack))]
+        module = getattr(inspect.getmodule(None, place.filename), "__name__", place.filename)
+        where = place.filename, place.lineno or 0, module
+        warnings.warn_explicit(message, category or UserWarning, *where, seen)
+
+    return warn

@@ -1,7 +1,7 @@
 """Has a vocabulary head compute only the rows that are read, a chunk at a time.
 
 A head is a product with many columns, whose rows pass only through calls that treat each on its own
-(table.py, rows.py), until every reader ignores some (readers.py). The part that is as wide as the
+(rows.py), until every reader ignores some (readers.py). The part that is as wide as the
 logits becomes one operator (plan.py). What follows it stays, and finds 0 in each unread row.
 """
 
@@ -13,26 +13,35 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchmask._compat.dynamo.fx_nodes import example_of
+from torchmask._compat.dynamo.fx_nodes import example_of, set_example
 from torchmask._compat.graphs import symbols
-from torchmask._compile.ir.options import Capacity, Options, rows_allowed
+from torchmask._compile.ir.options import Capacity, may_count, rows_allowed
 from torchmask._compile.ir.program import Program
 from torchmask._compile.ir.tags import site_of, tag_with_site
 from torchmask._compile.report.findings import Findings, Note, Verdict, note_at
+from torchmask._compile.rewrite.editing import call_before
+from torchmask._compile.rewrite.head.divergences import split_divergence
 from torchmask._compile.rewrite.head.guards import (
     gate_row_gradients,
     guard_product,
-    inherit,
     shape_of_rows,
 )
-from torchmask._compile.rewrite.head.operands import Given, Hoisting, after
+from torchmask._compile.rewrite.head.operands import Given, Hoisting, Recipe, after
 from torchmask._compile.rewrite.head.plan import Obstacle, Plan
 from torchmask._compile.rewrite.head.readers import Readers
-from torchmask._compile.rewrite.head.rows import Cone, Layer, formulas, layer_of
-from torchmask._compile.rewrite.head.table import Effect
+from torchmask._compile.rewrite.head.rows import Cone, formulas, meets
+from torchmask._compile.rewrite.layers import calls_to_pack
+from torchmask._compile.rewrite.row_calls import (
+    Effect,
+    Layer,
+    layer_of,
+    only_rows,
+    reads_only_the_shape,
+)
 
-# Below these, a head is too cheap to gain: classes, and multiplications in the product.
-_LEAST_CLASSES, _LEAST_WORK = 256, 1 << 24
+# Below these, a head is too cheap to gain: classes, and multiplications in the product. Those for
+# a GPU are an estimate.
+_LEAST_CLASSES, LEAST_WORK = 256, {"cpu": 1 << 24, "cuda": 1 << 35}
 _COMPUTES_ALL = "this head computes every row"
 _PASS_A_CAPACITY = "Pass head_capacity=, the most rows that are read, to compute only those."
 
@@ -41,41 +50,57 @@ def rewrite_heads(program: Program) -> Findings:
     """The logits stay behind unread, and the next stage drops them."""
     if not program.options.pads:  # the other backends keep double backward, which a head has not
         return
-    for node in program.nodes():
-        layer = layer_of(node)
-        if layer and symbols.hint(example_of(node).shape[-1]) >= _LEAST_CLASSES:
-            yield from _consider(Cone(node), layer, program.options)
+    products = [each for each in program.nodes() if _has_a_vocabulary(each)]
+    for node in program.nodes() if products else ():
+        split_divergence(node, _LEAST_CLASSES)
+    cones = {each: Cone(each) for each in products}
+    # One that is trained leads, since the operator makes its gradients best.
+    for product in sorted(products, key=lambda each: not example_of(each).requires_grad):
+        if cones.pop(product, None):
+            others = [x for x, cone in cones.items() if meets(cone, Cone(product))]
+            for each in others:
+                del cones[each]
+            yield from _consider(Cone(product, others), program)
 
 
-def _consider(cone: Cone, layer: Layer, options: Options) -> Iterator[Note]:
-    hoisting, product, capacity = Hoisting(cone), cone.product, options.head_capacity
-    readers = Readers(cone, hoisting, trusts_products=capacity is not None)
+def _has_a_vocabulary(node: Node) -> bool:
+    return bool(layer_of(node)) and symbols.hint(example_of(node).shape[-1]) >= _LEAST_CLASSES
+
+
+def _consider(cone: Cone, program: Program) -> Iterator[Note]:
+    hoisting, product, capacity = Hoisting(cone), cone.product, program.options.head_capacity
+    layer, readers = cone.layers[product], Readers(cone, hoisting)
     has_loss = any(each.effect is Effect.LOSS for each in cone.calls.values())
     if not (has_loss or readers.ignores_any or any(x.selection for x in cone.rows.values())):
         return
     try:
         plan = Plan(cone, layer, hoisting, readers)
     except Obstacle as obstacle:
-        yield _hint_for(obstacle, cone, layer, hoisting)
+        place = product if obstacle.node.op == "output" else obstacle.node
+        if not _is_left_to_the_layers(cone, program):
+            yield note_at(place, Verdict.HINT, f"{_COMPUTES_ALL}: {obstacle.reason}")
         return
-    if capacity is None and (options.static or not example_of(product).is_cpu):
+    if capacity is None and plan.makes_logits_twice and _is_left_to_the_layers(cone, program):
+        return
+    if capacity is None and not may_count(program.options, program.settings):
         reason = f"{_COMPUTES_ALL}, since counting those that are read needs the host"
         yield note_at(product, Verdict.HINT, reason, _PASS_A_CAPACITY)
     elif _is_large(product, layer, capacity) and _replace(plan, readers, hoisting, capacity):
-        yield note_at(plan.results[0], Verdict.FIXED, "the head skips the rows that are not read")
+        yield note_at(plan.results[0], Verdict.SKIPS, "the head skips the rows that are not read")
         if capacity is None:
             reason = "the head counts its rows on the host"
             yield note_at(product, Verdict.WAITS, reason, _PASS_A_CAPACITY)
 
 
-def _hint_for(obstacle: Obstacle, cone: Cone, layer: Layer, hoisting: Hoisting) -> Note:
-    place = cone.product if obstacle.node.op == "output" else obstacle.node
-    try:
-        Plan(cone, layer, hoisting, Readers(cone, hoisting, trusts_products=True))
-    except Obstacle:
-        return note_at(place, Verdict.HINT, f"{_COMPUTES_ALL}: {obstacle.reason}")
-    reason = f"{_COMPUTES_ALL}, since a NaN survives a product with a mask of 0"
-    return note_at(place, Verdict.HINT, reason, _PASS_A_CAPACITY)
+def _is_left_to_the_layers(cone: Cone, program: Program) -> bool:
+    """Whether their pass packs all that is as wide as the logits. That code then runs as it is
+    written, with no chunks."""
+    if program.is_frame_refused or not example_of(cone.product).requires_grad:
+        return False
+    packed = calls_to_pack(program.module, program.options, program.settings)
+    wide = (each for each, rows in cone.rows.items() if rows.is_wide)
+    readers = (x for each in wide for x in (each, *each.users) if not reads_only_the_shape(x))
+    return packed.issuperset(readers)
 
 
 def _is_large(product: Node, layer: Layer, capacity: Capacity) -> bool:
@@ -83,7 +108,7 @@ def _is_large(product: Node, layer: Layer, capacity: Capacity) -> bool:
     logits = example_of(product)
     work = logits.numel() * example_of(layer.input).shape[-1]
     return symbols.guard_on(logits.shape[-1] >= _LEAST_CLASSES) and (
-        capacity is not None or symbols.guard_on(work >= _LEAST_WORK)
+        capacity is not None or symbols.hint(work) >= LEAST_WORK[logits.device.type]
     )
 
 
@@ -117,9 +142,9 @@ def _replace(plan: Plan, readers: Readers, hoisting: Hoisting, capacity: Capacit
         return results
 
     hoisting.hoist(nodes)
-    with graph.inserting_before(cone.product):
-        head = graph.call_function(skip_unread_rows, tuple(nodes))
-    inherit(head, like=cone.product)
+    head = call_before(cone.product, skip_unread_rows, *nodes)
+    for input in plan.inputs_read_where_kept():
+        _mark_unread_rows(head, input, plan.keep, sizes)
     for index, node in enumerate(plan.results):
         _hand_over(cone, node, head, index)
     for node, move in cone.moves.items():
@@ -130,6 +155,21 @@ def _replace(plan: Plan, readers: Readers, hoisting: Hoisting, capacity: Capacit
     for index, (node, operands) in enumerate(zip(gates, trained, strict=True), len(plan.results)):
         gate_row_gradients(node, operands, shape_of_rows(cone, node), head, index)
     return True
+
+
+def _mark_unread_rows(head: Node, input: Node, keep: Recipe, sizes: dict[Any, Node]) -> None:
+    """So that the layers before the head can skip them too."""
+    nodes, lead = sorted({*keep.nodes, *sizes.values()}), formulas(example_of(input).shape[:-1])
+
+    def rows_read(*values: Any) -> Tensor:
+        given = Given(nodes, sizes, values)
+        return given.once(keep).reshape(*given.shape(lead), 1)
+
+    is_read, like = call_before(head, rows_read, *nodes), example_of(input)
+    set_example(is_read, like.new_empty((*like.shape[:-1], 1), dtype=torch.bool))
+    marked = call_before(head, only_rows, input, is_read)
+    set_example(marked, like)
+    head.replace_input_with(input, marked)
 
 
 def _hand_over(cone: Cone, node: Node, head: Node, index: int) -> None:

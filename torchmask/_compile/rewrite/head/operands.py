@@ -16,9 +16,9 @@ from torchmask._compat.graphs.formulas import as_function
 from torchmask._compile.ir import effects
 from torchmask._compile.ir.calls import counts_in_shape, is_foreign, unchanged_between
 from torchmask._compile.ir.tags import side_of
-from torchmask._compile.rewrite.head import table
+from torchmask._compile.rewrite import row_calls
 from torchmask._compile.rewrite.head.rows import Cone, Move
-from torchmask._compile.rewrite.head.table import Effect
+from torchmask._compile.rewrite.row_calls import Effect
 
 _MOST_MOVED = 100  # more would be a model of its own
 
@@ -121,11 +121,12 @@ class Hoisting:
     def is_available(self, node: Node, reader: Node) -> bool:
         """Whether `node` can have, at the product, the value that `reader` sees."""
         product = self._cone.product
+        first, last = sorted([product, reader])  # another head may come before this one
         is_there = node < product or self._may_move(node)
-        return is_there and unchanged_between(product, reader, [node], in_any_mode=True)
+        return is_there and unchanged_between(first, last, [node], in_any_mode=True)
 
     def _may_move(self, node: Node) -> bool:
-        call, value = table.call_of(node), example_of(node)
+        call, value = row_calls.call_of(node), example_of(node)
         if node in self._cone.rows or side_of(node) or counts_in_shape(node) or value is None:
             return False
         if is_foreign(node.target) or (call is None and inspect.isfunction(node.target)):

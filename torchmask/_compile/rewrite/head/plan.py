@@ -18,7 +18,7 @@ from torchmask._compat.runtime import fake
 from torchmask._compile.ir import effects
 from torchmask._compile.ir.calls import plain_example_of, same_value, unchanged_between
 from torchmask._compile.ir.checks import check
-from torchmask._compile.rewrite.head import table
+from torchmask._compile.rewrite import row_calls
 from torchmask._compile.rewrite.head.operands import (
     Given,
     Hoisting,
@@ -31,15 +31,11 @@ from torchmask._compile.rewrite.head.operands import (
 from torchmask._compile.rewrite.head.readers import Readers
 from torchmask._compile.rewrite.head.rows import (
     Cone,
-    Layer,
-    Loss,
-    dim_argument,
     formulas,
-    loss_of,
     split_index,
     value_of,
 )
-from torchmask._compile.rewrite.head.table import Effect
+from torchmask._compile.rewrite.row_calls import Effect, Layer, Loss, dim_argument, loss_of
 from torchmask._ops.head import LossOptions, head_loss, mean_loss
 from torchmask._ops.linear_rows import linear_rows
 from torchmask._ops.row_program import Program, Result, Step, Value
@@ -52,9 +48,7 @@ class Obstacle(Exception):
 
 
 def needs_all_rows(node: Node) -> Obstacle:
-    if node.op == "output":
-        return Obstacle(node, "values for all its rows leave the compiled graph")
-    return Obstacle(node, f"{table.shown(node)} needs all its rows")
+    return Obstacle(node, row_calls.why_all_rows(node))
 
 
 def _inner_nodes(cone: Cone) -> list[Node]:
@@ -95,20 +89,20 @@ class Plan:
         self._gates = any(
             self._moves(each) != self._moves(self.results[0]) for each in self.results
         )
-        for node in self.inner[1:]:
-            self._add_step(node)
-        self._keep = functools.reduce(
+        for node in self.inner:
+            if node not in cone.layers:
+                self._add_step(node)
+            elif node is not cone.product:
+                self._add_product(node, cone.layers[node])
+        self.keep = functools.reduce(
             functools.partial(mapped, operator.or_), (self._need(x, readers) for x in self.results)
         )
         self._require_no_later_write()
 
     def _require_no_later_write(self) -> None:
-        """Eager code's backward would read the new values, or fail."""
-        product, (input, weight) = self.cone.product, self.layer[:2]
-        saved = {
-            x for x, other in ((input, weight), (weight, input)) if example_of(other).requires_grad
-        }
-        saved.update(self._shared, *(each.nodes for each in (self._keep, *self._by_row)))
+        """Backward would read the new values, or fail."""
+        product, saved = self.cone.product, set(self.layer[:2])
+        saved.update(self._shared, *(each.nodes for each in (self.keep, *self._by_row)))
         operands = list(map(example_of, saved))
         for node in product.graph.nodes if example_of(product).requires_grad else ():
             if node > product and effects.is_written([node], operands):
@@ -116,13 +110,13 @@ class Plan:
 
     def _moves(self, node: Node) -> Any:
         if (moves := self.cone.rows[node].moves) is None:
-            raise Obstacle(node, f"{table.shown(node)} combines different rows")
+            raise Obstacle(node, f"{row_calls.shown(node)} combines different rows")
         return moves
 
     def _outer_users(self, node: Node) -> list[Node]:
         cone, inner = self.cone, self.inner
         users = (x for x in node.users if x not in inner or node not in cone.operands(x))
-        return [each for each in users if not table.reads_only_the_shape(each)]
+        return [each for each in users if not row_calls.reads_only_the_shape(each)]
 
     def _find_results(self) -> list[Node]:
         results = [each for each in self.inner if self._outer_users(each)]
@@ -131,8 +125,10 @@ class Plan:
                 raise needs_all_rows(self._outer_users(node)[0])
             if example_of(node).requires_grad and not example_of(self.cone.product).requires_grad:
                 raise Obstacle(node, "work on its logits needs a gradient, and they do not")
+            if node < self.cone.product:
+                raise Obstacle(node, "another head is read before this one is made")
             if self._may_be_written_unseen(node):
-                raise Obstacle(node, f"the result of {table.shown(node)} is written")
+                raise Obstacle(node, f"the result of {row_calls.shown(node)} is written")
             if mask := self.cone.rows[node].selection:  # the result is selected here, by then
                 self._require(mask, node)
         if not results:
@@ -173,7 +169,7 @@ class Plan:
 
     def _require(self, operand: Node, reader: Node) -> None:
         if not self._hoisting.is_available(operand, reader):
-            reason = f"an operand of {table.shown(reader)} cannot be had before the logits"
+            reason = f"an operand of {row_calls.shown(reader)} cannot be had before the logits"
             raise Obstacle(reader, reason)
 
     def _for_each_row(self, operand: Node, reader: Node, has_tail: bool, filler: Any) -> Recipe:
@@ -184,7 +180,7 @@ class Plan:
             lead = formulas(rows.lead)
             return before(self._moves(reader), by_row(operand, lead, has_tail), filler)
         selected, width = operand, example_of(operand).shape[-1] if has_tail else 1
-        while (call := table.call_of(selected)) and not _selects(selected):
+        while (call := row_calls.call_of(selected)) and not _selects(selected):
             source: Any = selected.args[0]
             is_view = call.effect is Effect.RESHAPES or _only_adds_dims(selected)
             if not is_view or example_of(source).dtype != example_of(selected).dtype:
@@ -192,13 +188,13 @@ class Plan:
             selected = source
         if not (_selects(selected) and same_value(selected.args[1], rows.selection, reader)):
             raise Obstacle(
-                reader, f"{table.shown(reader)} has an operand that another mask selects"
+                reader, f"{row_calls.shown(reader)} has an operand that another mask selects"
             )
         whole: Any = selected.args[0]
         self._require(whole, reader)
         watched = [selected, *selected.all_input_nodes]
         if not unchanged_between(selected, reader, watched, in_any_mode=True):
-            raise Obstacle(reader, f"an operand of {table.shown(reader)} is written")
+            raise Obstacle(reader, f"an operand of {row_calls.shown(reader)} is written")
         if not symbols.guard_on(math.prod(example_of(selected).shape[1:]) == width):
             raise needs_all_rows(reader)
         dense = Recipe(
@@ -279,6 +275,14 @@ class Plan:
             self._emit(node, "own", "gated", operands, {})
         return None
 
+    def _add_product(self, node: Node, layer: Layer) -> None:
+        """That of another head."""
+        self._require(layer.input, node)
+        rows = self._add_by_row(by_row(layer.input, formulas(self.cone.rows[node].lead), True))
+        shared = [x and _Reference(*self._add_shared(x, node)) for x in (layer.weight, layer.bias)]
+        arguments = [_Reference(*rows), *shared, layer.is_transposed, example_of(node).dtype]
+        self._emit(node, "own", "linear", arguments, {})
+
     def _add_loss(self, node: Node, logits: "_Reference") -> None:
         loss: Any = loss_of(node)
         ignored = loss.options["ignore_index"]
@@ -315,26 +319,38 @@ class Plan:
 
     # The call
 
-    @property
-    def is_one_loss(self) -> bool:
-        """Whether linear_cross_entropy can do it all, which is faster."""
-        dtype = example_of(self.cone.product).dtype
-        allowed = dtype, torch.promote_types(dtype, torch.float32)
-        before_it = self._steps[:-1]
-        return (
+    def _as_one_loss(self) -> LossOptions | None:
+        """If linear_cross_entropy can do it all, which is faster."""
+        product = example_of(self.cone.product)
+        allowed = product.dtype, torch.promote_types(product.dtype, torch.float32)
+        is_one_loss = (
             self.results == self.inner[-1:]
             and self.results[0].target is functional.cross_entropy
-            and all(each.name == "same" and each.dtype in allowed for each in before_it)
-            and all(
-                x.needs_gradient == example_of(self.cone.product).requires_grad for x in self._steps
-            )
+            and all(len(self.cone.operands(each)) == 1 for each in self.inner[1:])
+            and all(each.dtype in allowed for each in self._steps[:-1])
+            and all(each.needs_gradient == product.requires_grad for each in self._steps)
         )
+        return _scale_and_cap(self._steps[:-1]) if is_one_loss else None
 
     def nodes(self) -> list[Node]:
         """Those whose values the call takes."""
-        recipes = [self._keep, *self._by_row]
+        recipes = [self.keep, *self._by_row]
         of_layer = [each for each in self.layer[:3] if isinstance(each, Node)]
         return sorted({*of_layer, *self._shared, *(x for each in recipes for x in each.nodes)})
+
+    @property
+    def makes_logits_twice(self) -> bool:
+        """As backward must, unless the one result with a gradient is a total."""
+        trained = [each for each in self.results if example_of(each).requires_grad]
+        return bool(trained) and not (len(trained) == 1 and self.cone.is_total(trained[0]))
+
+    def inputs_read_where_kept(self) -> list[Node]:
+        """Those of the products, unless one is another operand too."""
+        inputs = [each.input for each in self.cone.layers.values()]
+        recipes = [self.keep, *self._by_row]
+        given = [self.layer.input, *self.layer[1:3], *self._shared]
+        given += [x for each in recipes for x in each.nodes]
+        return [x for x in dict.fromkeys(inputs) if given.count(x) == inputs.count(x)]
 
     def sizes(self) -> list[Any]:
         """The formulas that the call may evaluate."""
@@ -347,7 +363,8 @@ class Plan:
         It reads nothing of the graph, which may change in between.
         """
         dtype, layer = example_of(self.cone.product).dtype, self.layer
-        program = None if self.is_one_loss else self._program()
+        shaping = self._as_one_loss()
+        program = None if shaping else self._program()
         losses = [(loss_of(each), self._targets.get(each)) for each in self.results]
         lead = self._dense_lead(self.cone.product if self._gates else self.results[0])
 
@@ -358,9 +375,9 @@ class Plan:
                 weight.t() if layer.is_transposed else weight,
                 None if layer.bias is None else given[layer.bias].to(dtype),
             ]
-            keep, size = given.once(self._keep)[:, 0], size_for(math.prod(given.shape(lead)))
+            keep, size = given.once(self.keep)[:, 0], size_for(math.prod(given.shape(lead)))
             if program is None:
-                made = [_one_loss(given, tensors, keep, size, *losses[0])]
+                made = [_one_loss(given, tensors, keep, size, shaping, *losses[0])]
             else:
                 operands = list(map(given.once, self._by_row))
                 shared = [_as_tensor(given[each]) for each in self._shared]
@@ -377,13 +394,35 @@ class Plan:
             positions = given.once(recipe)
             is_valid = (positions >= 0) & (positions < given.shape(formulas([classes]))[0])
             is_valid = is_valid if ignored is None else is_valid | (positions == ignored)
-            check(is_valid, "a target or an index is out of range for the classes")
+            check(is_valid, row_calls.OUT_OF_RANGE)
 
 
-def _one_loss(given: Given, layer: Any, keep: Tensor, size: Any, loss: Any, targets: Any) -> Tensor:
+def _scale_and_cap(steps: list[Step]) -> LossOptions | None:
+    """For steps in a row that only scale the logits by constants, around at most one tanh."""
+    factors = [1.0]
+    for step in steps:
+        numbers = [each for each in step.args if type(each) in (int, float)]
+        has_a_number = len(numbers) == 1 and numbers[0] != 0 and not step.options
+        if step.name in row_calls.PRODUCTS and has_a_number:
+            factors[-1] *= numbers[0]
+        elif step.name in ("div", "truediv") and has_a_number and step.args[1:] == numbers:
+            factors[-1] /= numbers[0]
+        elif step.name == "tanh":
+            factors.append(1.0)
+        elif step.name != "same":
+            return None
+    scale, caps = math.prod(factors), factors[1:]
+    if len(caps) > 1 or not math.isfinite(scale) or any(each <= 0 for each in caps):
+        return None
+    return LossOptions(None, scale, *caps)
+
+
+def _one_loss(
+    given: Given, layer: Any, keep: Tensor, size: Any, options: Any, loss: Any, targets: Any
+) -> Tensor:
     ignored, smoothing = loss.options["ignore_index"], loss.options.get("label_smoothing", 0)
     target = torch.where(keep, given.once(targets)[:, 0], ignored)
-    loss_options = LossOptions(loss.weight and given[loss.weight])
+    loss_options = options._replace(class_weights=loss.weight and given[loss.weight])
     made = head_loss(layer, target, loss.reduction, ignored, smoothing, size, loss_options)
     return made[:, None] if made.dim() else made
 

@@ -16,14 +16,12 @@ from torch.fx import Node
 from torchmask._compat.dynamo.fx_nodes import example_of
 from torchmask._compat.graphs import symbols
 from torchmask._compat.graphs.shapes import broadcasts_to, is_known_one
-from torchmask._compile.ir.calls import arguments_of, plain_example_of
+from torchmask._compile.ir.calls import plain_example_of
 from torchmask._compile.ir.tags import side_of
-from torchmask._compile.rewrite.head import table
+from torchmask._compile.rewrite import row_calls
 from torchmask._compile.rewrite.head.operands import Hoisting, Recipe, before, mapped, uniform
 from torchmask._compile.rewrite.head.rows import Cone, formulas, value_of
-from torchmask._compile.rewrite.head.table import Effect
-
-_PRODUCTS, _CONJUNCTIONS = ("mul", "multiply"), ("and_", "logical_and", "bitwise_and")
+from torchmask._compile.rewrite.row_calls import Effect
 
 
 class Need(NamedTuple):
@@ -40,8 +38,8 @@ def _either(a: Recipe, b: Recipe) -> Recipe:
 
 
 class Readers:
-    def __init__(self, cone: Cone, hoisting: Hoisting, trusts_products: bool) -> None:
-        self._cone, self._hoisting, self._trusts_products = cone, hoisting, trusts_products
+    def __init__(self, cone: Cone, hoisting: Hoisting) -> None:
+        self._cone, self._hoisting = cone, hoisting
         self.products: list[tuple[Node, Node, Node]] = []  # each with its value and its mask
         self.gates: dict[Node, Recipe] = {}  # calls with trained operands, and their needed rows
         self.ignores_any = False
@@ -52,7 +50,7 @@ class Readers:
 
     def need_of(self, node: Node, users: Iterable[Node]) -> Need:
         """Of a value that is not wide, by these of its users."""
-        users = [x for x in users if not table.reads_only_the_shape(x)]
+        users = [x for x in users if not row_calls.reads_only_the_shape(x)]
         if self._cone.is_total(node) or self._cone.rows[node].selection:
             return Need(None, node)
         needs = [self._need_by(node, each) for each in users]
@@ -88,7 +86,7 @@ class Readers:
         return [each for each in others if getattr(example_of(each), "requires_grad", False)]
 
     def _rows_read(self, node: Node, user: Node) -> Recipe | None:
-        call, value = table.call_of(user), example_of(node)
+        call, value = row_calls.call_of(user), example_of(node)
         if call is None or side_of(user) or not isinstance(value, Tensor):
             return None
         mask, test = self._mask_of(node, user, call)
@@ -108,8 +106,8 @@ class Readers:
         ):
             return None
         self.ignores_any = True
-        if call.name in _PRODUCTS:
-            if given.requires_grad or not self._trusts_products:
+        if call.name in row_calls.PRODUCTS:
+            if given.requires_grad:
                 return None
             self.products.append((user, node, mask))
         rows = self._cone.rows[node]
@@ -121,28 +119,14 @@ class Readers:
 
         return Recipe(make, frozenset([mask]))
 
-    def _mask_of(self, node: Node, user: Node, call: table.Call) -> tuple[Any, Any]:
+    def _mask_of(self, node: Node, user: Node, call: row_calls.Call) -> tuple[Any, Any]:
         """The operand by which `user` ignores elements of `node`, and where it reads them."""
         given = [*user.args, *user.kwargs.values()]
-        if sum(each is node for each in given) != 1:
-            return None, None
-        if call.name == "where" and not user.kwargs and len(given) == 3:
-            if call.space == "method":
-                given[:2] = given[1], given[0]
-            return given[0], (lambda x: x != 0) if given[1] is node else (lambda x: x == 0)
-        if call.name == "masked_fill":
-            found = arguments_of(user, "input", "mask", "value") or [None] * 2
-            return found[1] if found[0] is node else None, lambda x: x == 0
-        if call.effect in (Effect.INDEXES, Effect.MASKED):
-            return given[1] if given[0] is node and len(given) > 1 else None, lambda x: x != 0
-        if len(given) != 2:
-            return None, None
-        other = given[given[0] is node]
-        if call.name in (*_PRODUCTS, *_CONJUNCTIONS):
-            return other, lambda x: x != 0
-        if call.name in ("eq", "ne") and (classes := self._classes_of(node)) is not None:
-            return other, lambda x: (x.double() >= 0) & (x.double() < classes)
-        return None, None
+        is_compared = call.name in ("eq", "ne") and len(given) == 2 and given[0] is not given[1]
+        if is_compared and (classes := self._classes_of(node)) is not None:
+            return given[given[0] is node], lambda x: (x.double() >= 0) & (x.double() < classes)
+        mask, reads_where_set = row_calls.mask_given_to(user, call, node)
+        return mask, (lambda x: x != 0) if reads_where_set else (lambda x: x == 0)
 
     def _classes_of(self, node: Node) -> int | None:
         """If `node` holds positions in a row of logits, a number above them. 0 is one of them."""

@@ -1,34 +1,32 @@
 """Follows the rows of a product through the calls that treat each row on its own."""
 
-import operator
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn import functional
 
 from torchmask._compat.dynamo.fx_nodes import example_of
 from torchmask._compat.graphs import symbols
 from torchmask._compat.graphs.shapes import is_known_one, statically_known_true
 from torchmask._compat.runtime import fake, trees
 from torchmask._compile.ir import effects
-from torchmask._compile.ir.calls import arguments_of, function_name, plain_example_of
+from torchmask._compile.ir.calls import plain_example_of
 from torchmask._compile.ir.tags import side_of
-from torchmask._compile.rewrite.head import table
-from torchmask._compile.rewrite.head.table import Call, Effect
+from torchmask._compile.rewrite import row_calls
+from torchmask._compile.rewrite.row_calls import (
+    Call,
+    Effect,
+    dim_argument,
+    loss_of,
+    redirect_readers,
+    same,
+)
 
 _CONSTANTS = (bool, int, float, str, torch.dtype, type(None))
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "div")
-
-
-class Layer(NamedTuple):
-    input: Node
-    weight: Node
-    bias: Node | None
-    is_transposed: bool  # the weight is [H, classes]
 
 
 class Move(NamedTuple):
@@ -55,83 +53,14 @@ class Rows:
         return last if isinstance(last, Node) else None
 
 
-class Loss(NamedTuple):
-    target: Node
-    weight: Node | None
-    reduction: str
-    options: dict[str, Any]
-
-
 def formulas(sizes: Any) -> tuple[Any, ...]:
     return tuple(map(symbols.expression, sizes))
-
-
-def _same(a: Any, b: Any) -> bool:
-    pairs = zip(a, b, strict=False)
-    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in pairs)
 
 
 def value_of(node: Any) -> Any:
     """A traced tensor, or the first of a tuple."""
     value = example_of(node)
     return value[0] if isinstance(value, tuple) and value else value
-
-
-def _operands_of_product(node: Node) -> tuple[Any, Any, Any, bool] | None:
-    if node.target is functional.linear:
-        given = arguments_of(node, "input", "weight", "bias")
-        return given and (*given, False)  # type: ignore[return-value]
-    if node.kwargs:
-        return None
-    if node.target is operator.matmul or function_name(node) in ("matmul", "mm"):
-        return node.args[0], node.args[1], None, True
-    if node.target is torch.einsum and len(node.args) == 3:
-        equation = str(node.args[0]).replace(" ", "")
-        found = re.fullmatch(r"(\.\.\.|\w+)(\w),(?:(\w)\2|\2(\w))->\1(?:\3|\4)", equation)
-        letters = found and f"{found[1].strip('.')}{found[2]}{found[3] or found[4]}"
-        if found and letters and len(set(letters)) == len(letters):
-            return node.args[1], node.args[2], None, found[4] is not None
-    return None
-
-
-def layer_of(node: Node) -> Layer | None:
-    operands = _operands_of_product(node)
-    if operands is None or side_of(node) or effects.hides_its_gradient(node):
-        return None
-    layer = Layer(*operands)
-    values = [plain_example_of(each) for each in (node, *layer[:3]) if each is not None]
-    if any(each is None for each in values) or symbols.counts_in(values):
-        return None
-    product, input, weight, *bias = values
-    fits = product.is_floating_point() and input.dim() > 1 and weight.dim() == 2
-    fits = fits and _same(input.shape[-1:], [weight.shape[not layer.is_transposed]])
-    return layer if fits and all(_same(x.shape, product.shape[-1:]) for x in bias) else None
-
-
-def loss_of(node: Node) -> Loss | None:
-    parameters = table.LOSS_ARGUMENTS.get(node.target)  # type: ignore[arg-type]
-    names = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
-    given = None if parameters is None else arguments_of(node, *names, *parameters)
-    if given is None or (given[3], given[5]) != (None, None):
-        return None
-    options = dict(zip(parameters or (), given[7:], strict=True)) | {"ignore_index": given[4]}
-    options = {name: each for name, each in options.items() if each is not None}
-    target, weight = given[1:3]
-    if any(isinstance(each, Node) for each in options.values()) or plain_example_of(target) is None:
-        return None
-    if plain_example_of(target).dtype != torch.int64 or (
-        weight and plain_example_of(weight) is None
-    ):
-        return None
-    return Loss(target, weight, given[6] or "mean", {"ignore_index": -100} | options)
-
-
-def dim_argument(node: Node, call: Call) -> tuple[int | str, Any]:
-    """Where a call has `dim`, and its value."""
-    position = (table.KEEPING_DIM | table.REDUCING_DIM)[call.name]
-    if len(node.args) > position:
-        return position, node.args[position]
-    return "dim", node.kwargs.get("dim", -1 if call.name == "topk" else None)
 
 
 def split_index(index: Any, ndim: int, lead: int) -> tuple[tuple[Any, ...], Any] | None:
@@ -150,25 +79,20 @@ def split_index(index: Any, ndim: int, lead: int) -> tuple[tuple[Any, ...], Any]
     return tuple(parts[:lead]), parts[lead] if ndim > lead else None
 
 
-def _redirect_readers(write: Node) -> None:
-    """Dynamo goes on using the name of the written tensor. That of the result is as good."""
-    written: Any = write.args[0]
-    for user in [each for each in written.users if each > write]:
-        user.replace_input_with(written, write)
-
-
 class Cone:
-    """A product, and the values that are made from it row by row."""
+    """A product, any others with the same rows, and the values that are made of them row by row."""
 
-    def __init__(self, product: Node) -> None:
+    def __init__(self, product: Node, others: Sequence[Node] = ()) -> None:
         self.product = product
-        self.rows = {product: Rows(tuple(example_of(product).shape[:-1]), (), is_wide=True)}
+        self.layers: dict[Node, Any] = {x: row_calls.layer_of(x) for x in (product, *others)}
+        lead = tuple(example_of(product).shape[:-1])
+        self.rows = dict.fromkeys(self.layers, Rows(lead, (), is_wide=True))
         self.calls: dict[Node, Call] = {}
         self.moves: dict[Node, Move] = {}  # that a node makes itself
-        pending = set(product.users)
+        pending = {x for each in self.layers for x in each.users}
         while pending:
             pending.remove(node := min(pending))
-            call = None if side_of(node) else table.call_of(node)
+            call = None if side_of(node) else row_calls.call_of(node)
             if call and (rows := self._follow(node, call)):
                 self.rows[node], self.calls[node] = rows, call
                 pending |= set(() if self.is_total(node) else node.users)
@@ -202,7 +126,7 @@ class Cone:
         if call.effect is Effect.RESHAPES and result.dtype == before.dtype:
             if before.dim() == len(rows.lead):
                 return replace(rows, lead=tuple(result.shape))
-            keeps_rows = _same(before.shape[-1:], result.shape[-1:])
+            keeps_rows = same(before.shape[-1:], result.shape[-1:])
             return replace(rows, lead=tuple(result.shape[:-1])) if keeps_rows else None
         if call.effect is Effect.SWAPS and rows.is_wide and _puts_classes_second(node, call):
             return replace(rows, has_classes_second=True)
@@ -225,7 +149,7 @@ class Cone:
             elif not (isinstance(each, _CONSTANTS) or plain_example_of(each) is not None):
                 return None
         if call.writes and node.args[0] in self.rows:
-            _redirect_readers(node)
+            redirect_readers(node)
         if call.writes and not self._may_write(node):
             return None
         shapes = [example_of(each).shape for each in operands]
@@ -233,15 +157,15 @@ class Cone:
             len(x) == len(self.rows[each].lead) for x, each in zip(shapes, operands, strict=True)
         ]
         if all(is_flat):
-            is_whole = all(_same(each, shape) for each in shapes)
+            is_whole = all(same(each, shape) for each in shapes)
             return self._joined(operands, shape, is_wide=False) if is_whole else None
         for its_shape, flat in zip(shapes, is_flat, strict=True):
             fits = (
                 is_known_one(its_shape[-1])
                 if flat and its_shape
-                else _same(its_shape[-1:], shape[-1:])
+                else same(its_shape[-1:], shape[-1:])
             )
-            if not (fits and _same(its_shape[:-1], shape[:-1])):
+            if not (fits and same(its_shape[:-1], shape[:-1])):
                 return None
         return self._joined(operands, shape[:-1], any(self.rows[x].is_wide for x in operands))
 
@@ -251,7 +175,9 @@ class Cone:
         if written not in self.rows:
             return False
         aliases = [x for x in self.rows if fake.share_storage(value_of(x), example_of(written))]
-        readers = [x for each in aliases for x in each.users if not table.reads_only_the_shape(x)]
+        readers = [
+            x for each in aliases for x in each.users if not row_calls.reads_only_the_shape(x)
+        ]
         earlier = {*aliases, *readers}.intersection(self.calls)
         if example_of(written).requires_grad and any(self._may_save(x, aliases) for x in earlier):
             return False  # eager code's backward would then fail
@@ -283,7 +209,7 @@ class Cone:
         tensors = node.all_input_nodes[1:]
         if call.name in ("gather", "take_along_dim"):
             index = plain_example_of(tensors[0]) if tensors else None
-            if index is None or not _same(index.shape[:-1], rows.lead):
+            if index is None or not same(index.shape[:-1], rows.lead):
                 return None
         elif tensors:
             return None
@@ -305,7 +231,7 @@ class Cone:
         has_tail, shape = before.dim() > len(rows.lead), formulas(rows.lead)
         mask = plain_example_of(index) if isinstance(index, Node) else None
         if mask is not None:  # of a narrow value, a selection is a reader
-            fits = rows.is_wide and mask.dtype == torch.bool and _same(mask.shape, rows.lead)
+            fits = rows.is_wide and mask.dtype == torch.bool and same(mask.shape, rows.lead)
             if not fits or index in self.rows or rows.selection or mask.device != before.device:
                 return None
             self.moves[node] = Move(shape, index)
@@ -327,6 +253,18 @@ class Cone:
         """Whether a node is a loss that has been reduced over its rows."""
         loss = loss_of(node)
         return loss is not None and loss.reduction != "none"
+
+
+def meets(a: Cone, b: Cone) -> bool:
+    """Whether a call takes logits of both, as a divergence between two heads does."""
+    if a.product.graph is not b.product.graph:
+        return False
+    readers = [
+        {x for y, rows in each.rows.items() if rows.is_wide for x in y.users} for each in (a, b)
+    ]
+    calls = map(row_calls.call_of, readers[0] & readers[1])
+    is_alike = same(a.rows[a.product].lead, b.rows[b.product].lead)
+    return is_alike and any(each and each.effect is Effect.ELEMENTS for each in calls)
 
 
 def _puts_classes_second(node: Node, call: Call) -> bool:
