@@ -21,6 +21,7 @@ from bench import (
     fusion,
     jobs,
     models,
+    padding,
     report,
     statistics,
     sweep,
@@ -53,6 +54,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "unpadded": compiled.unpadded,
     "machinery": compiled.machinery,
     "models": models.cases,
+    "padding": padding.cases,
     "static": whole_models.cases,
 }
 ROUNDS = {"targets": 61, "filters": 31, "streams": 31, "models": 31, "unpadded": 31}

@@ -66,7 +66,7 @@ def _whole_steps() -> Iterator[Case]:
     gemma = transformers.Gemma2ForCausalLM(config)
     for model, classes, share, target in ((bert, 30522, 0.15, 1.3), (gemma, 32000, 0.25, 1.8)):
         yield _compiled_step(type(model).__name__, model, classes, share, target)
-        yield _compiled_step(type(model).__name__, model, classes, 1, 0.95)
+        yield _compiled_step(type(model).__name__, model, classes, 1, 1 if model is gemma else 0.95)
 
 
 def _policy_step(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -78,9 +78,7 @@ def _policy_step(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor) -
 
 def _in_small_chunks(step: Callable[[], Any]) -> Callable[[], Any]:
     """With no more memory than torch's chunked form takes, to show what the rest buys."""
-    return mock.patch.multiple("torchmask._ops.chunks", _CHUNK_LOGITS=1 << 20, _LEAST_CHUNK_ROWS=1)(
-        step
-    )
+    return mock.patch.dict("torchmask._ops.chunks.CHUNKS", cpu=(1 << 20, 1))(step)
 
 
 def heads() -> Iterator[Case]:

@@ -1,20 +1,16 @@
-"""Fine-tunes a pretrained language model on prompts and answers, with the model unedited.
+"""Fine-tunes a pretrained language model with transformers' Trainer, and one line added.
 
-Only the answers have labels, so the vocabulary head skips the rows of the prompts and the padding.
-Usage: python -m examples.finetune [a name on Hugging Face, or a folder] [--steps N]
+The layers skip the padding, and the vocabulary head also skips the prompts, which have no labels.
+Usage: python -m examples.finetune [a name on Hugging Face, or a folder] [--lora] [--stock]
+It needs accelerate, and with --lora also peft.
 """
 
 import argparse
-import copy
-import statistics
-import time
-from collections.abc import Callable
+import tempfile
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
 
 import torchmask
 
@@ -31,61 +27,46 @@ CAPITALS = {
 }
 
 
-def batch_of(tokenizer: Any) -> tuple[Tensor, Tensor]:
-    """Tokens and labels. Padding comes last, where a causal model needs no mask for it."""
-    tokens, labels = [], []
+def samples_for(tokenizer: Any) -> list[dict[str, list[int]]]:
+    """Each prompt has one more solved example than the last, so that their lengths differ."""
+    samples, solved = [], INSTRUCTION
     for country, city in CAPITALS.items():
-        prompt = tokenizer.encode(f"{INSTRUCTION}What is the capital of {country}?\nAnswer:")
+        question = f"{solved}What is the capital of {country}?\nAnswer:"
+        prompt = tokenizer.encode(question)
         answer = tokenizer.encode(f" {city}.", add_special_tokens=False)
-        tokens.append(torch.tensor(prompt + answer))
-        labels.append(torch.tensor([-100] * len(prompt) + answer))
-    pad = torch.nn.utils.rnn.pad_sequence
-    return pad(tokens, batch_first=True), pad(labels, batch_first=True, padding_value=-100)
+        tokens, labels = prompt + answer, [-100] * len(prompt) + answer
+        samples.append({"input_ids": tokens, "attention_mask": [1] * len(tokens), "labels": labels})
+        solved = f"{question} {city}.\n"
+    return samples
 
 
-def loss_and_accuracy(model: Any, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logits, targets = model(input_ids=tokens, use_cache=False).logits[:, :-1], labels[:, 1:]
-    loss = functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-    return loss, (logits.argmax(-1) == targets).sum() / (targets != -100).sum()
+def with_adapters(model: Any) -> Any:
+    import peft
 
-
-def trainer(model: Any, compiler: Any, *batch: Tensor) -> Callable[[], tuple[float, float, float]]:
-    """One step, which gives its loss, its accuracy and its seconds."""
-    compiled, optimizer = compiler(loss_and_accuracy), torch.optim.SGD(model.parameters(), 3e-4)
-
-    def step() -> tuple[float, float, float]:
-        start = time.perf_counter()
-        loss, accuracy = compiled(model, *batch)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item(), accuracy.item(), time.perf_counter() - start
-
-    return step
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--lora", action="store_true", help="train adapters alone")
+    parser.add_argument("--stock", action="store_true", help="leave the added line out")
     arguments = parser.parse_args(argv)
-    if arguments.steps < 2:
-        parser.error("--steps must be at least 2, since the first step compiles")
-    batch = batch_of(AutoTokenizer.from_pretrained(arguments.model))
-    # In eval mode there is no dropout, so that the two losses can be compared.
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).eval()
-    ours = trainer(copy.deepcopy(model), torchmask.compile, *batch)
-    stock = trainer(model, torch.compile, *batch)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model = with_adapters(model) if arguments.lora else model
 
-    print(f"{(batch[1] != -100).sum()} of {batch[1].numel()} tokens have a label")
-    print("step  torchmask.compile: loss, accuracy, seconds  torch.compile: the same")
-    ratios = []
-    for number in range(arguments.steps):
-        own, theirs = ours(), stock()
-        ratios.append(theirs[2] / own[2])
-        print(f"{number:4}", *("{:23.4f} {:5.0%} {:8.3f}".format(*each) for each in (own, theirs)))
-    speed = statistics.median(ratios[1:])
-    print(f"After compiling, a step ran at {speed:.2f} times the speed of torch.compile.")
+    if not arguments.stock:
+        torchmask.compile_module(model, training_outputs=["loss"])
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = transformers.TrainingArguments(
+            folder, max_steps=arguments.steps, logging_steps=1, save_strategy="no", report_to="none"
+        )
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        transformers.Trainer(model, settings, collator, samples_for(tokenizer)).train()
 
 
 if __name__ == "__main__":
