@@ -86,6 +86,8 @@ SKIPS |= {
     "where, the other side": lambda z, y: torch.where(y < 0, 2.0, chosen(z, y)),
     "masked_fill": lambda z, y: chosen(z, y).exp().log().masked_fill(y < 0, 0)[:, 1:],
     "a product": lambda z, y: (chosen(z, y) * (y >= 0)).sum(),
+    "a scale that is not used": lambda z, y: flat((z / 2, z)[1], y),
+    "a cap that is not used": lambda z, y: flat((z.tanh() * 3, z / 2)[1], y),
     "a negative cap": lambda z, y: flat(torch.tanh(z * 2) / -0.5, y),
     "a reciprocal": lambda z, y: flat(2 / (z.tanh() + 3), y),
     "a selection after": lambda z, y: chosen(z, y)[y >= 0].sum(),
@@ -237,6 +239,24 @@ def loss_written(z, y):
 def test_a_write_that_the_operator_would_not_see(loss_of):
     options = {"backend": "aot_eager", "static": True, "head_capacity": 1.0}
     assert not skips_rows(with_head(loss_of), arguments(), 1e-3, **options)
+
+
+@pytest.mark.parametrize("how", ["no_grad", "detach", "later"])
+def test_a_teacher_gets_no_gradient(how):
+    def function(x, weight, bias, labels):
+        real, hidden = labels >= 0, x.detach()
+        with torch.set_grad_enabled(how != "no_grad"):
+            wanted = linear(hidden, teacher)
+        scores = linear(x, weight, bias)[real].log_softmax(-1)
+        shares = (wanted.detach() if how == "detach" else wanted)[real].softmax(-1)
+        if how == "later":  # only a result that backward does not reach depends on the teacher
+            return scores[:, 0].sum() + (scores * shares).sum(-1).detach().sum()
+        return torch.nn.functional.kl_div(scores, shares, reduction="batchmean")
+
+    teacher, given = torch.randn(CLASSES, 64, requires_grad=True), arguments()
+    assert skips_rows(function, given, backend="aot_eager")
+    torchmask.compile(function, backend="aot_eager")(*given).backward()
+    assert teacher.grad is None
 
 
 def policy(x, weight, bias, labels):

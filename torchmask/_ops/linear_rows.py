@@ -133,7 +133,7 @@ class _Run:
         )
         results, shares = [], []
         for result, grad in zip(trained, self.grads, strict=True):
-            if result.requires_grad:
+            if result.requires_grad and grad.numel():
                 share = (grad[self.positions[part]] if grad.dim() else grad).to(result.dtype)
                 results.append(result)
                 shares.append(share.expand_as(result).masked_fill(self.is_spare[part], 0))
@@ -152,7 +152,8 @@ def _linear_rows(
     """The results, with 0 in a row that is not kept, and then the `wanted` gradients.
 
     After the layer's tensors come `by_row` matrices with a row for each of the input's, and then
-    those that all rows share. `grads` has one for each result that needs a gradient.
+    those that all rows share. `grads` has one for each result that needs a gradient, which is
+    empty if there is none.
     """
     with torch.no_grad(), torch.autocast(keep.device.type, enabled=False):
         size = size_for_a_capture(keep, size)
@@ -184,12 +185,21 @@ def _call(*arguments: Any) -> list[Tensor]:
     return ops._linear_rows.sized(*arguments)
 
 
+def _wanted(ctx: Any, results: list[row_program.Result]) -> list[int]:
+    """Of the tensors. One that is detached on its way gets no gradient, not even zeros."""
+    are_trained, program = ctx.needs_input_grad[2:], row_program.from_text(ctx.options[1])
+    values = [0] * _LAYER + list(range(1, len(are_trained) - _LAYER + 1))
+    reached = row_program.differentiated_by(program, results, values[-1] + 1)
+    return [int(x and each in reached) for x, each in zip(are_trained, values, strict=True)]
+
+
 class _LinearRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Any, keep: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         by_row, program, size, ctx.is_early = ctx.options = options
         described = row_program.from_text(program).results
-        wanted = [int(ctx.is_early and each) for each in ctx.needs_input_grad[2:]]
+        wanted = _wanted(ctx, [x for x in described if x.needs_gradient and ctx.is_early])
+        ctx.set_materialize_grads(False)
         grads = [tensors[0].new_ones(())] if ctx.is_early else []
         made = _call(list(tensors), keep, grads, by_row, program, wanted, size)
         results, gradients = made[: len(described)], made[len(described) :]
@@ -200,10 +210,16 @@ class _LinearRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        (by_row, program, size, _), wanted = ctx.options, list(map(int, ctx.needs_input_grad[2:]))
+        by_row, program, size, _ = ctx.options
         described = row_program.from_text(program).results
-        grads = [x for x, each in zip(given, described, strict=True) if each.needs_gradient]
+        trained = [
+            (x, each) for x, each in zip(given, described, strict=True) if each.needs_gradient
+        ]
+        wanted = _wanted(ctx, [each for x, each in trained if x is not None])
+        if not any(wanted):
+            return (None,) * len(ctx.needs_input_grad)
         keep, *tensors = ctx.saved_tensors
+        grads = [keep.new_empty(0) if x is None else x for x, _ in trained]
         if ctx.is_early:
             scale = scale_for(grads[0], keep)
             gradients = [each * scale for each in tensors]

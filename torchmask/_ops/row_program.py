@@ -7,7 +7,7 @@ share. They are numbered: the logits, the operands by row, the shared ones, and 
 import functools
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -109,6 +109,16 @@ def as_text(program: Program) -> str:
 def from_text(text: str) -> Program:
     steps, results = json.loads(text, object_hook=_restored)
     return Program([Step(*each) for each in steps], [Result(*each) for each in results])
+
+
+def differentiated_by(program: Program, results: Iterable[Result], inputs: int) -> set[int]:
+    """The values that a gradient of these results reaches. `inputs` come before the first step."""
+    reached = {each.value for each in results}
+    for number, step in reversed(list(enumerate(program.steps, inputs))):
+        if number in reached and step.needs_gradient:
+            given = *step.args, *step.options.values()
+            reached.update(each.number for each in given if isinstance(each, Value))
+    return reached
 
 
 def _run_step(step: Step, values: list[Any], rows: int) -> Any:

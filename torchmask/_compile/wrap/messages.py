@@ -14,9 +14,10 @@ def issue_messages(program: Program, compiled: Callable[..., Any]) -> Callable[.
 
     @functools.wraps(compiled)
     def run(*inputs: Any) -> Any:
-        results = compiled(*inputs)
-        for issue in messages:
-            issue()
-        return results
+        try:
+            return compiled(*inputs)
+        finally:  # a message may explain the error
+            for issue in messages:
+                issue()
 
     return run

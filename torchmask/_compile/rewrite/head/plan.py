@@ -1,6 +1,7 @@
 """Turns the wide part of a cone into one call of an operator, or says what stands in the way."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -326,7 +327,7 @@ class Plan:
         is_one_loss = (
             self.results == self.inner[-1:]
             and self.results[0].target is functional.cross_entropy
-            and all(len(self.cone.operands(each)) == 1 for each in self.inner[1:])
+            and all(self.cone.operands(b) == [a] for a, b in itertools.pairwise(self.inner))
             and all(each.dtype in allowed for each in self._steps[:-1])
             and all(each.needs_gradient == product.requires_grad for each in self._steps)
         )
