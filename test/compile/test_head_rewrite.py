@@ -88,6 +88,7 @@ SKIPS |= {
     "a product": lambda z, y: (chosen(z, y) * (y >= 0)).sum(),
     "a scale that is not used": lambda z, y: flat((z / 2, z)[1], y),
     "a cap that is not used": lambda z, y: flat((z.tanh() * 3, z / 2)[1], y),
+    "NumPy's names": lambda z, y: flat(z - z.topk(2, axis=-1)[0].sum(axis=-1, keepdims=True), y),
     "a negative cap": lambda z, y: flat(torch.tanh(z * 2) / -0.5, y),
     "a reciprocal": lambda z, y: flat(2 / (z.tanh() + 3), y),
     "a selection after": lambda z, y: chosen(z, y)[y >= 0].sum(),
@@ -115,6 +116,10 @@ STAYS = {
     "a view that sees a write": (lambda z, y: flat((z[:, 1:], z.mul_(2))[0], y[:, 1:]), None),
     "regrouped": (
         lambda z, y: cross_entropy(z.view(-1, CLASSES // 2), y.clamp(max=9).repeat(1, 2).view(-1)),
+        None,
+    ),
+    "keywords alone": (
+        lambda z, y: cross_entropy(z[y >= 0], torch.clamp(input=y[y >= 0], max=9)),
         None,
     ),
     "soft targets": (lambda z, y: cross_entropy(z.flatten(0, 1), torch.ones(280, CLASSES)), None),

@@ -136,6 +136,13 @@ def test_a_target_out_of_range_in_a_skipped_row_is_still_an_error():
         torchmask.compile(function, backend="aot_eager")(x, w, m, (~m).flatten() * WIDTH)
 
 
+def test_numpys_name_for_the_dimension_of_tokens():
+    def function(x, w, m):
+        return (x @ w[0]).topk(40, axis=1).values * m[..., None]
+
+    assert share_of_products(function, arguments()) == 1
+
+
 def test_autocast():
     def function(x, w, m):
         with torch.autocast("cpu", torch.bfloat16):

@@ -144,7 +144,7 @@ def call_of(node: Node) -> Call | None:
         if node.target is getattr(ops, f"masked_{name}").default:
             return Call(Effect.MASKED, "", name)
     spelling = _spelling(node)
-    if spelling is None:
+    if spelling is None or not node.args:
         return None
     (space, name), writes = spelling, bool(effects_of(node).written)
     name = _name_out_of_place(space, name) if writes else name
@@ -315,7 +315,8 @@ def dim_argument(node: Node, call: Call) -> tuple[int | str, Any]:
     position = (KEEPING_DIM | REDUCING_DIM | CUTTING_DIM)[call.name]
     if len(node.args) > position:
         return position, node.args[position]
-    return "dim", node.kwargs.get("dim", -1 if call.name == "topk" else None)
+    name = "axis" if "axis" in node.kwargs else "dim"
+    return name, node.kwargs.get(name, -1 if call.name == "topk" else None)
 
 
 def redirect_readers(write: Node) -> None:

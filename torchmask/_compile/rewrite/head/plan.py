@@ -250,7 +250,7 @@ class Plan:
             options = {name: self._operand(each, node) for name, each in node.kwargs.items()}
             if call.effect is not Effect.ELEMENTS:
                 place: Any = dim_argument(node, call)[0]
-                (options if place == "dim" else args)[place] = -1
+                (options if isinstance(place, str) else args)[place] = -1
             return self._emit(node, call.space, call.name, args, options)
         source: Any = node.args[0]
         first = _Reference(*self._values[source])
