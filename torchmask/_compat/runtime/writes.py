@@ -60,9 +60,11 @@ class WatchingWrites(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "namespace", None) == "prim":  # as for a device, where an error aborts
+            return func(*args, **kwargs)
         with errors_as_faults():
             changed = tree_leaves(_written_by(func, args, kwargs))
             self.written += [each for each in changed if isinstance(each, Tensor)]
-            if getattr(func, "namespace", "prim") != "prim" and hasattr(func, "_schema"):
+            if hasattr(func, "_schema"):
                 self.calls.append(Dispatched(func, named_arguments(func, args, kwargs)))
         return func(*args, **kwargs)
