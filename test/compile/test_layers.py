@@ -143,6 +143,22 @@ def test_numpys_name_for_the_dimension_of_tokens():
     assert share_of_products(function, arguments()) == 1
 
 
+def test_backward_may_run_twice():
+    x, w, m = arguments()
+    result = torchmask.compile(pooled, backend="aot_eager")(x, w, m).sum()
+    first, second = (torch.autograd.grad(result, w, retain_graph=True) for _ in range(2))
+    assert_close(first, second)
+
+
+def test_a_slice_that_turns_out_to_be_empty():
+    def function(x, w, m, start):
+        return (x @ w[0])[:, start:-1].tanh() * m[:, start + 1 :, None]
+
+    verify = torchmask.verify(function, backend="aot_eager", dynamic=True)
+    for start in (5, 39):
+        verify(*arguments(), start)
+
+
 def test_autocast():
     def function(x, w, m):
         with torch.autocast("cpu", torch.bfloat16):

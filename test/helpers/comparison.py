@@ -15,7 +15,7 @@ from torchmask._compile.operators import table
 from torchmask._compile.operators.layout import Padded
 from torchmask._compile.pad import walk
 from torchmask._compile.report.decisions import Decisions
-from torchmask._compile.report.findings import Verdict
+from torchmask._compile.report.findings import SKIPPING, Verdict
 from torchmask._compile.report.wording import ASSUMED, STATIC_REFUSAL
 
 PADDED, BROKEN, REFUSED = "one graph", "keeps a graph break", "refused by static=True"
@@ -130,7 +130,7 @@ def verdict_on(function, calls, reached=None, stops_at_stock=False, asserted=Non
 
     def note(decisions, findings):
         fixed.extend(
-            x for x in findings if getattr(x, "verdict", None) in (Verdict.FIXED, Verdict.SKIPS)
+            x for x in findings if getattr(x, "verdict", None) in (Verdict.FIXED, *SKIPPING)
         )
         record(decisions, findings)
 

@@ -25,7 +25,7 @@ from torchmask._compile.driver import Compiler, Driver
 from torchmask._compile.ir.options import InductorSettings, Options
 from torchmask._compile.report import causes
 from torchmask._compile.report.decisions import Decisions
-from torchmask._compile.report.findings import Entry, Failure, Verdict
+from torchmask._compile.report.findings import SKIPPING, Entry, Failure
 from torchmask._compile.rewrite.layers import calls_to_pack
 from torchmask._compile.wrap.serving import serve_running_function
 
@@ -128,7 +128,7 @@ class Attempt:
 
     def _release_breaks(self) -> None:
         """Holding one back is worth it only if rows are skipped."""
-        if self.steering.held_breaks and not self._driver.has_found(Verdict.SKIPS):
+        if self.steering.held_breaks and not self._driver.has_found(*SKIPPING):
             for site, entry in self.steering.held_breaks.items():
                 self._decisions.refuse(site, entry)
             self.frame.trace_again()

@@ -26,7 +26,7 @@ from torchmask._compile.pipeline import (
     STEERED,
     Phase,
 )
-from torchmask._compile.report.findings import Failure, Finding, Findings, Note, Verdict
+from torchmask._compile.report.findings import SKIPPING, Failure, Finding, Findings, Note, Verdict
 from torchmask._library import source_digest
 
 Compiler = Callable[..., Any]
@@ -64,8 +64,8 @@ class Driver:
         self._run(program, STEERED)
         self.has_rewritten = True
         self._run(program, REWRITING)
-        self.has_rewritten = self.has_found(Verdict.FIXED, Verdict.SKIPS)
-        if program.needs_a_gain and not self.has_found(Verdict.SKIPS):
+        self.has_rewritten = self.has_found(Verdict.FIXED, *SKIPPING)
+        if program.needs_a_gain and not self.has_found(*SKIPPING):
             raise _TraceAgain
         if not (program.has_masks or self.has_rewritten):
             return call_wrapped(compiler, program.module, inputs)
@@ -75,7 +75,10 @@ class Driver:
             compiler = self._with_joint_graph_passes(program, compiler)
         for each in program.graphs():
             each.recompile()
-        with _tracing_again(program), _keeping_impure_calls_apart(program):
+        reusing = (
+            aot.keeping_what_is_saved if self.has_found(Verdict.PACKS) else contextlib.nullcontext
+        )
+        with _tracing_again(program), _keeping_impure_calls_apart(program), reusing():
             return call_wrapped(compiler, program.module, inputs)
 
     def _with_joint_graph_passes(self, program: Program, inductor: Compiler) -> Compiler:
@@ -85,7 +88,7 @@ class Driver:
             graph.eliminate_dead_code()
             given = Joint(graph, SideTree(graph), program, counts)
             self._run(given, JOINT, *[BRANCHED] * bool(given.sides))
-            self.has_rewritten = self.has_found(Verdict.FIXED, Verdict.SKIPS)
+            self.has_rewritten = self.has_found(Verdict.FIXED, *SKIPPING)
 
         def last(graph: Graph) -> None:
             self._run(Joint(graph, SideTree(graph), program, counts), OPTIMIZED)

@@ -76,6 +76,15 @@ def without_merging_equal_calls() -> Any:
     return torch._functorch.config.patch(cse=False)
 
 
+def keeping_what_is_saved() -> Any:
+    """With a symbolic size, backward is compiled before torch can see `retain_graph=True`, which it
+    would then refuse. The setting for this would have to stay off while backward runs, too."""
+    from unittest import mock
+
+    finder = "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs"
+    return mock.patch(finder, lambda *args, **kwargs: [])
+
+
 def forbid_recomputing(node: Node) -> None:
     """Backward may keep the value of `node`, but not compute it again from what it was made of."""
     node.meta.setdefault("recompute", torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE)

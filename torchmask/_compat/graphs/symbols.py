@@ -160,6 +160,11 @@ def guard_on(condition: Any) -> bool:
     return bool(shape_env.evaluate_expr(fact.xreplace(bounded)))
 
 
+def guard_on_formula(shape_env: Any, fact: Any) -> bool:
+    """By the sizes of this call."""
+    return bool(shape_env.evaluate_expr(fact))
+
+
 def upper_bound(formula: Any, ranges: dict[Any, tuple[Any, Any]]) -> int | None:
     highest = value_range(formula, ranges)[1]
     return int(highest) if highest.is_Integer else None

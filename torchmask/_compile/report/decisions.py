@@ -1,7 +1,15 @@
 """The one record of what a backend has decided, by site. It lasts until torch.compiler.reset()."""
 
 from torchmask._compat.dynamo.frames import Site
-from torchmask._compile.report.findings import Entry, Failure, Findings, Note, Verdict, ZeroGradient
+from torchmask._compile.report.findings import (
+    SKIPPING,
+    Entry,
+    Failure,
+    Findings,
+    Note,
+    Verdict,
+    ZeroGradient,
+)
 from torchmask._compile.report.summary import Report
 
 
@@ -37,7 +45,7 @@ class Decisions:
 
     def report(self) -> Report:
         remaining = self.entries(Verdict.REFUSED, Verdict.REMAINS)
-        fixed = self.entries(Verdict.DRAWS, Verdict.FIXED, Verdict.SKIPS)
+        fixed = self.entries(Verdict.DRAWS, Verdict.FIXED, *SKIPPING)
         unchecked, hints = map(self.entries, (Verdict.UNCHECKED, Verdict.HINT))
         waits, elsewhere = map(self.entries, (Verdict.WAITS, Verdict.WAITS_ELSEWHERE))
         is_static, zeros = not (remaining or waits), list(self._zero_gradients)

@@ -40,7 +40,8 @@ class Entry:
 
 class Verdict(Enum):
     FIXED = "it has a fixed shape"
-    SKIPS = "it computes only the rows that are read"
+    SKIPS = "it is a head that computes only the rows that are read"
+    PACKS = "it is the first of the layers that do so"
     DRAWS = "it has a fixed shape, for which other random numbers are drawn"
     REFUSED = "it is left to torch.compile from now on"
     UNCHECKED = "it is another library's operator, which may sync unseen"
@@ -48,6 +49,9 @@ class Verdict(Enum):
     WAITS = "it is in the graph, and has the host read from a tensor"
     WAITS_ELSEWHERE = "it would on a GPU"
     REMAINS = "it breaks the graph or needs the host, and torchmask had no choice"
+
+
+SKIPPING = Verdict.SKIPS, Verdict.PACKS
 
 
 class Refusal(Signal):

@@ -8,6 +8,7 @@ the first product, and packing.py has each call run on its rows alone.
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import sympy
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -23,6 +24,7 @@ from torchmask._compile.rewrite.layers.needs import Need, Needs, Tier
 from torchmask._compile.rewrite.layers.packing import Packing
 from torchmask._compile.rewrite.layers.prelude import Prelude, Term, inputs_of
 from torchmask._compile.rewrite.layers.timeline import Timeline
+from torchmask._ops.read_rows import LEAST_ROWS
 
 # Multiplications below which packing does not pay. That for a GPU is an estimate.
 LEAST_WORK = {"cpu": 1 << 26, "cuda": 1 << 36}
@@ -83,7 +85,10 @@ def skip_unread_rows(program: Program) -> Findings:
         reason = f"{_COMPUTE_ALL}, since counting those that are read needs the host"
         yield note_at(first, Verdict.HINT, reason, _PASS_A_CAPACITY)
         return
-    yield note_at(first, Verdict.SKIPS, "from here on, the layers skip the rows that are not read")
+    rows = {sympy.Mul(*each.batch.sizes) for each in plan.masks}  # a slice may have none
+    if not all(symbols.guard_on_formula(program.shape_env, each >= LEAST_ROWS) for each in rows):
+        return
+    yield note_at(first, Verdict.PACKS, "from here on, the layers skip the rows that are not read")
     if capacity is None:
         yield note_at(
             first, Verdict.WAITS, "the layers count their rows on the host", _PASS_A_CAPACITY
