@@ -27,7 +27,8 @@ SENTENCES = [
 
 def embed(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
     """The pooling belongs in the compiled function, since it shows which tokens are read."""
-    states, weights = model(input_ids, attention_mask).last_hidden_state, attention_mask[..., None]
+    states = model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+    weights = attention_mask[..., None]
     return functional.normalize((states * weights).sum(1) / weights.sum(1), dim=1)
 
 

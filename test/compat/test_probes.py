@@ -18,6 +18,7 @@ from torch._inductor.fx_passes import reinplace
 
 import torchmask
 from torchmask._compat.dynamo import activation, call_hooks, fx_nodes, handlers, heap, variables
+from torchmask._compat.dynamo.frames import Frame
 from torchmask._compat.dynamo.interpreter import Interpreter
 from torchmask._compat.features import Feature
 from torchmask._compat.frontends import export
@@ -154,7 +155,7 @@ CHANGES = {
         "errors take another way": lambda: without_hook_on_translator("exception_handler"),
     },
     "ddp_does_not_cut_the_graph": {
-        "its wrapper is not found": lambda: patch(Interpreter, "skip_ddps_split", nothing),
+        "its wrapper is not found": lambda: patch(Frame, "skip_ddps_split", nothing),
     },
     "a_function_that_was_left_to_python_is_traced_again": {
         "the mark stays": lambda: patch(call_hooks, "clear_skip_mark", nothing),

@@ -1,5 +1,7 @@
 """Layers compute only the rows that are read, and give eager code's results."""
 
+from unittest import mock
+
 import layer_programs
 import pytest
 import torch
@@ -314,4 +316,8 @@ def test_in_torchs_own_encoder_only_the_last_calls_skip():
     def function(x, w, m):
         return (encoder(x @ w[0], src_key_padding_mask=~m) * m[..., None]).sum(1)
 
-    assert 0.8 < share_of_products(function, arguments()) < 0.9
+    share_of_products(function, given := arguments())
+    with mock.patch.object(layers, "Packing", wraps=layers.Packing) as packing:
+        torchmask.explain(function)(*given)
+    packed = packing.call_args.args[1].tiers()
+    assert sum(each.target is functional.linear for each in packed) == 2

@@ -27,11 +27,11 @@ def llama(has_adapters=False):
     if not has_adapters:
         return model
     peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
     model.gradient_checkpointing_enable()
     model.disable_input_require_grads()  # as docs/transformers.md advises
-    return peft.get_peft_model(
-        model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
-    )
+    return model
 
 
 def trainer_for(model, folder, **settings):

@@ -1,6 +1,7 @@
 // The work on a chunk of logits, for linear_cross_entropy. It takes care of the derivative itself.
 #include "families.h"
 
+#include <c10/core/ScalarType.h>
 #include <c10/util/Exception.h>
 
 namespace torchmask {

@@ -53,7 +53,7 @@ def a_written_input_is_found() -> None:
 def a_head_can_use_autograd_inside_its_operator() -> None:
     def program(x: Tensor, m: Tensor, state: Tensor) -> list[Tensor]:
         logits = functional.linear(x[:, None], torch.linspace(0, 1, 256)[:, None])
-        return [functional.cross_entropy(logits.tanh(), torch.where(m, 0, -100))]
+        return [functional.cross_entropy(logits.sin(), torch.where(m, 0, -100))]
 
     _assert_same_gradient(program, head_capacity=2)
 
