@@ -56,8 +56,8 @@ def rewrite_heads(program: Program) -> Findings:
     cones = {each: Cone(each) for each in products}
     # One that is trained leads, since the operator makes its gradients best.
     for product in sorted(products, key=lambda each: not example_of(each).requires_grad):
-        if cones.pop(product, None):
-            others = [x for x, cone in cones.items() if meets(cone, Cone(product))]
+        if cone := cones.pop(product, None):
+            others = [each for each, other in cones.items() if meets(cone, other)]
             for each in others:
                 del cones[each]
             yield from _consider(Cone(product, others), program)

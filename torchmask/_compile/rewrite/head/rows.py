@@ -1,5 +1,6 @@
 """Follows the rows of a product through the calls that treat each row on its own."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -96,6 +97,10 @@ class Cone:
             if call and (rows := self._follow(node, call)):
                 self.rows[node], self.calls[node] = rows, call
                 pending |= set(() if self.is_total(node) else node.users)
+
+    @functools.cached_property
+    def readers_of_logits(self) -> set[Node]:
+        return {user for each, rows in self.rows.items() if rows.is_wide for user in each.users}
 
     def operands(self, node: Node) -> list[Node]:
         return [x for x in node.all_input_nodes if x in self.rows and not self.is_total(x)]
@@ -257,14 +262,9 @@ class Cone:
 
 def meets(a: Cone, b: Cone) -> bool:
     """Whether a call takes logits of both, as a divergence between two heads does."""
-    if a.product.graph is not b.product.graph:
-        return False
-    readers = [
-        {x for y, rows in each.rows.items() if rows.is_wide for x in y.users} for each in (a, b)
-    ]
-    calls = map(row_calls.call_of, readers[0] & readers[1])
-    is_alike = same(a.rows[a.product].lead, b.rows[b.product].lead)
-    return is_alike and any(each and each.effect is Effect.ELEMENTS for each in calls)
+    calls = map(row_calls.call_of, a.readers_of_logits & b.readers_of_logits)
+    have_met = any(each and each.effect is Effect.ELEMENTS for each in calls)
+    return have_met and same(a.rows[a.product].lead, b.rows[b.product].lead)
 
 
 def _puts_classes_second(node: Node, call: Call) -> bool:

@@ -38,12 +38,8 @@ _SHORTEST_ALONE = 32  # tokens. Shorter sequences do not pay for a call each.
 
 class Packing:
     def __init__(self, flow: Flow, needs: Needs, capacity: Capacity) -> None:
-        self._flow, self._needs, self._timeline, self._capacity = (
-            flow,
-            needs,
-            flow.timeline,
-            capacity,
-        )
+        self._flow, self._timeline = flow, flow.timeline
+        self._needs, self._capacity = needs, capacity
         self._held = needs.tiers()
         self._rows: dict[tuple[Graph, Tier], list[Node]] = {}  # a mask and an index
         self._made: dict[Hashable, Node] = {}
@@ -143,11 +139,8 @@ class Packing:
                 node.replace_input_with(operand, self._whole(node, operand, tier, operand in read))
 
     def _run_packed(self, node: Node, tier: Tier) -> None:
-        step, call, shape = (
-            self._flow.steps[node],
-            row_calls.call_of(node),
-            self._flow.rows[node].shape,
-        )
+        step, shape = self._flow.steps[node], self._flow.rows[node].shape
+        call = row_calls.call_of(node)
         if call and (call.effect is Effect.LOSS or call.name == "gather"):
             _check_all_positions(node, call)
         for operand, its_shape in (step.carried | step.entering).items():
@@ -213,7 +206,6 @@ class Packing:
         if symbols.hint(result.shape[-2]) < _SHORTEST_ALONE:
             return False
         dtype, is_causal, scale = result.dtype, bool(fused.is_causal), fused.scale
-
         of_the_mask = getattr(attention.kernel.arguments.get("attn_mask"), "dtype", dtype)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rows: Tensor) -> Tensor:
@@ -251,10 +243,8 @@ def _check_all_positions(node: Node, call: row_calls.Call) -> None:
     """In eager code, the rows that are skipped would fail too."""
     loss = row_calls.loss_of(node)
     dim = 1 if loss else row_calls.dim_argument(node, call)[1]
-    classes, ignored = (
-        int(example_of(node.args[0]).shape[dim]),
-        loss and loss.options["ignore_index"],
-    )
+    classes = int(example_of(node.args[0]).shape[dim])
+    ignored = loss and loss.options["ignore_index"]
 
     def check_positions(positions: Tensor) -> None:
         is_valid = (positions >= 0) & (positions < classes)
