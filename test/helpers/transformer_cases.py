@@ -18,7 +18,8 @@ ARCHITECTURES = {
         ["bert", "roberta", "xlm-roberta", "electra", "albert", "mpnet"],
         ("SequenceClassification", {}),
     ),
-    **dict.fromkeys(["deberta-v2", "convbert", "roformer"], ("MaskedLM", {})),
+    **dict.fromkeys(["deberta-v2", "roformer"], ("MaskedLM", {})),
+    "convbert": ("SequenceClassification", {"embedding_size": 32}),
     "distilbert": ("TokenClassification", {"hidden_dim": 64}),
     "modernbert": ("MaskedLM", {"cls_token_id": 2, "sep_token_id": 2, "local_attention": 8}),
     **dict.fromkeys(
@@ -80,7 +81,8 @@ def share_of_products(model, batch):
 
     torch.compiler.reset()
     compiled = torchmask.compile(loss, backend="aot_eager")
-    ours, eager = (lambda f=f: results_of(f(), model.parameters()) for f in (compiled, loss))
+    trained = [each for each in model.parameters() if each.requires_grad]
+    ours, eager = (lambda f=f: results_of(f(), trained) for f in (compiled, loss))
     with mock.patch.dict(layers.LEAST_WORK, cpu=0):
         expected = eager()
         torch.testing.assert_close(ours(), expected, rtol=1e-3, atol=1e-5)
