@@ -89,7 +89,7 @@ def test_a_classifier_needs_one_query_of_each_sequence_in_its_last_layer():
 
 def test_the_layers_after_one_that_mixes_rows_still_gain():
     def function(x, w, m):
-        return pooled(layer(x, w, m).cumsum(1), w, m)
+        return pooled(layer(x, w, m).cumsum(1) / 40, w, m)
 
     assert 0.6 < share_of_products(function, arguments()) < 0.7
     (hint,) = torchmask.explain(function)(*arguments()).hints
